@@ -1,0 +1,1 @@
+"""What developers declare, and what control makes of it for the other services."""

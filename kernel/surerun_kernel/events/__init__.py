@@ -1,0 +1,1 @@
+"""The event log: sealed envelopes, erasable bodies and group commit."""

@@ -1,0 +1,137 @@
+"""A service's append-only `events` table, which is also its outbox."""
+
+import hashlib
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+from psycopg import AsyncConnection
+from psycopg.types.json import Jsonb
+
+from surerun_kernel.batching import Batcher
+from surerun_kernel.database import Database, fetch
+from surerun_kernel.events.avro import codec
+from surerun_kernel.events.blobs import Blobs
+from surerun_kernel.events.chain import Entity, Event, Head, Sealer
+from surerun_kernel.topics import SCHEMAS, Topic
+
+LARGEST_INLINE_BODY = 256 * 1024
+OK = "ok"
+
+
+class Write(NamedTuple):
+    """A change to the service's own tables, and the events that are appended if its verdict is `OK`."""
+
+    lock: str
+    """A batch is applied in this order, so that replicas cannot deadlock. Equal locks keep their order."""
+    change: dict[str, Any]
+    """For the service's `apply_writes` function."""
+    events: Sequence[Event] = ()
+    data: bytes | None = None
+
+
+class EventLog:
+    def __init__(self, database: Database, sealer: Sealer, blobs: Blobs, wake: Callable[[Topic], None]) -> None:
+        self.sealer = sealer
+        self._database = database
+        self._blobs = blobs
+        self._wake = wake
+        self._writer = Batcher(self._commit)
+
+    async def publish_schema(self, topic: Topic) -> None:
+        """Must precede the first event of the topic, so that an older consumer can resolve it."""
+        schema = codec(topic.name).writer
+        await self._database.fetch(
+            "INSERT INTO events (tenant, topic, entity, revision, key, envelope)"
+            " VALUES ('', %(topic)s, %(key)s, 1, %(key)s, %(text)s) ON CONFLICT DO NOTHING",
+            {"topic": SCHEMAS.name, "key": schema.fingerprint, "text": schema.text},
+        )
+
+    def commit(self, write: Write, *, ride: bool = False) -> Awaitable[str]:
+        """Joins the group commit, and gives the write's verdict once that is durable."""
+        return self._writer.submit(write, ride=ride)
+
+    async def _commit(self, writes: list[Write]) -> list[str]:
+        order = sorted(range(len(writes)), key=lambda index: writes[index].lock)
+        ordered = [writes[index] for index in order]
+        changes, data = [write.change for write in ordered], [write.data for write in ordered]
+        rows = await self._database.fetch(
+            "SELECT commit_writes(%b, %b::bytea[], %b, %b::bytea[], %b::bytea[])",
+            (Jsonb(changes), data, *await self._columns([write.events for write in ordered])),
+        )
+        verdicts = [""] * len(writes)
+        for index, verdict in zip(order, rows[0][0], strict=True):
+            verdicts[index] = verdict
+            if (events := writes[index].events) and events[0].entity.topic.urgent:
+                self._wake(events[0].entity.topic)
+        return verdicts
+
+    async def append(self, connection: AsyncConnection[Any], events: Sequence[Event]) -> None:
+        """Appends within the caller's transaction, which must hold each entity's lock."""
+        query = "SELECT append_events('{ok}', %b, %b::bytea[], %b::bytea[])"
+        await fetch(connection, query, await self._columns([events]))
+
+    async def _columns(self, groups: list[Sequence[Event]]) -> tuple[Jsonb, list[bytes], list[bytes | None]]:
+        headers, envelopes, bodies = [], [], []
+        for number, events in enumerate(groups, 1):
+            for event in events:
+                entity, body = event.entity, event.body
+                header: dict[str, Any] = {
+                    "write": number,
+                    "tenant": entity.tenant,
+                    "topic": entity.topic.name,
+                    "entity": entity.name,
+                    "revision": event.envelope["revision"],
+                    "key": f"{entity.tenant}/{entity.partition or entity.name}",
+                }
+                if body:
+                    header["subject"] = entity.subject
+                    header["documents"] = event.documents or None
+                    if len(body) > LARGEST_INLINE_BODY:
+                        # A fresh name, since a writer that turns out to be fenced must not touch the owner's blob.
+                        header["blob"] = f"{entity.tenant}/{event.envelope['event_id']}-{secrets.token_hex(4)}"
+                        await self._blobs.put(header["blob"], body)
+                        body = None
+                headers.append(header)
+                envelopes.append(event.encoded)
+                bodies.append(body)
+        return Jsonb(headers), envelopes, bodies
+
+    async def head(self, connection: AsyncConnection[Any], entity: Entity) -> Head:
+        rows = await fetch(
+            connection,
+            "SELECT revision, envelope FROM events WHERE (tenant, entity, topic) = (%s, %s, %s)"
+            " ORDER BY revision DESC LIMIT 1",
+            (entity.tenant, entity.name, entity.topic.name),
+        )
+        return Head(rows[0].revision, hashlib.sha256(rows[0].envelope).digest()) if rows else Head()
+
+    async def read(self, entity: Entity, *, after: int = 0, limit: int | None = None) -> list[Event]:
+        rows = await self._database.fetch(
+            "SELECT envelope, body, blob, subject, documents FROM events"
+            " WHERE (tenant, entity, topic) = (%s, %s, %s) AND revision > %s ORDER BY revision LIMIT %s",
+            (entity.tenant, entity.name, entity.topic.name, after, limit),
+        )
+        return [await self.load(entity, row) for row in rows]
+
+    async def load(self, entity: Entity, row: Any) -> Event:
+        """Makes an event of a row that has the columns `envelope`, `body`, `blob`, `subject` and `documents`."""
+        body = await self._blobs.get(row.blob) if row.blob else row.body
+        envelope = codec(entity.topic.name).decode(row.envelope)
+        return Event(entity._replace(subject=row.subject), envelope, row.envelope, body, tuple(row.documents or ()))
+
+    async def erase(self, tenant: str, *, subject: str | None = None, document: str | None = None) -> int:
+        """Erases the bodies that derive from the subject or the document, keeps their envelopes, and counts them."""
+        derived = "tenant = %s AND (subject = %s OR %s = ANY (documents))"
+        params = (tenant, subject, document)
+        async with self._database.transaction() as connection:
+            rows = await fetch(connection, f"SELECT blob FROM events WHERE {derived} FOR UPDATE", params)
+            await fetch(
+                connection,
+                f"UPDATE events SET body = NULL, blob = NULL, subject = NULL, documents = NULL WHERE {derived}",
+                params,
+            )
+            for row in rows:
+                if row.blob:
+                    await self._blobs.delete(row.blob)
+        return len(rows)

@@ -1,0 +1,1 @@
+"""What the two gateways share: fences, credentials and the way out to the network."""

@@ -1,0 +1,38 @@
+"""Waiting out another part of the stack that is briefly away."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from surerun_kernel.errors import Unavailable
+
+Result = TypeVar("Result")
+
+logger = logging.getLogger(__name__)
+
+
+async def persist(attempt: Callable[[], Awaitable[Result]]) -> Result:
+    """Repeats `attempt`, which must be idempotent, for as long as it raises `Unavailable`."""
+    delay = 0.02
+    while True:
+        try:
+            return await attempt()
+        except Unavailable:
+            await asyncio.sleep(delay * random.uniform(0.5, 1))
+            delay = min(delay * 2, 0.5)
+
+
+async def every(seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
+    """Does `chore` again and again. An outage is logged once, and only costs the turns that fall within it."""
+    failing = False
+    while True:
+        try:
+            await chore()
+            failing = False
+        except Unavailable as error:
+            if not failing:
+                logger.warning("%s is waiting: %s", getattr(chore, "__qualname__", "a chore"), error)
+            failing = True
+        await asyncio.sleep(seconds)

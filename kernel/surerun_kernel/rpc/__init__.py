@@ -1,0 +1,1 @@
+"""gRPC: the public server, and the batched streams between services."""

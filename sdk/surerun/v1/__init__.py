@@ -1,0 +1,1 @@
+"""The public contracts, generated from `proto/` by `make proto`."""

@@ -1,0 +1,1 @@
+"""The model gateway: providers, their credentials, and the budget ledger."""
