@@ -1,0 +1,3 @@
+from surerun_cli.main import main
+
+main(prog_name="surerun")

@@ -1,0 +1,37 @@
+"""The table of commands. A command's module is imported only when the command is used, so `--help` stays quick.
+
+To add a command or a group, write it in a module of this package under its own name, and list it here.
+"""
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    module: str
+    summary: str
+
+
+SECTIONS: dict[str, dict[str, Entry]] = {
+    "The local stack": {
+        "demo": Entry("demo", "Watch a run on a local model survive a crash."),
+        "up": Entry("stack", "Start the stack."),
+        "status": Entry("stack", "Show the stack's addresses and processes."),
+        "logs": Entry("stack", "Show what the stack's processes have logged."),
+        "down": Entry("stack", "Stop the stack and keep its data."),
+        "drill": Entry("drill", "Inject faults and check that the guarantees hold."),
+    },
+    "Apps and runs": {
+        "apply": Entry("apply", "Create or update models, tools, budgets and apps."),
+        "run": Entry("run", "Run an app and stream its answer."),
+        "runs": Entry("runs", "List, show, trace, watch and cancel runs."),
+        "apps": Entry("apps", "List apps."),
+        "releases": Entry("releases", "List and show the immutable releases of apps."),
+        "usage": Entry("usage", "Show what was spent, and the budgets."),
+    },
+    "Access": {
+        "tenant": Entry("tenant", "Create and list tenants."),
+        "key": Entry("key", "Create, list and revoke API keys."),
+    },
+}
+
+ENTRIES = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
