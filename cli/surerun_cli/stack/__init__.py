@@ -1,0 +1,1 @@
+"""The local stack: PostgreSQL, optionally Kafka and Debezium, and the services, as supervised processes."""

@@ -1,0 +1,52 @@
+"""Whether each process of a stack does its job."""
+
+import psutil
+
+from surerun_cli.stack import services
+from surerun_cli.stack.home import Home
+from surerun_cli.stack.plan import Plan
+from surerun_cli.stack.ports import is_listening
+from surerun_cli.stack.records import Record
+
+SERVING = "serving"
+_PATIENCE_SECONDS = 2
+
+
+def health_of(home: Home, plan: Plan, name: str) -> str:
+    """`serving`, `starting`, `paused`, `stopped`, or what is wrong."""
+    record = Record.read(home, name)
+    process = record.process() if record else None
+    try:
+        if process is None:
+            return "stopped"
+        if process.status() == psutil.STATUS_STOPPED:
+            return "paused"
+    except psutil.NoSuchProcess:
+        return "stopped"
+    if not is_listening(plan.ports[name]):
+        return "starting"
+    if name == "postgres":
+        answers = _postgres_answers(services.installation_of(home, plan).admin_url)
+    else:
+        answers = _service_answers(plan.address(name)) and (name != "control" or is_listening(plan.ports["http"]))
+    return SERVING if answers else "starting"
+
+
+def _postgres_answers(url: str) -> bool:
+    from psycopg import pq
+
+    return pq.PGconn.ping(f"{url}?connect_timeout={_PATIENCE_SECONDS}".encode()) == pq.Ping.OK
+
+
+def _service_answers(address: str) -> bool:
+    import grpc
+    from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+    from grpc_health.v1.health_pb2_grpc import HealthStub
+
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(f"ipv4:{address}", options) as channel:
+        try:
+            answer = HealthStub(channel).Check(HealthCheckRequest(), timeout=_PATIENCE_SECONDS)
+        except grpc.RpcError:
+            return False
+    return bool(answer.status == HealthCheckResponse.SERVING)
