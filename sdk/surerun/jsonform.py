@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from os.path import commonprefix
 from typing import Any, NoReturn, TypeVar
 
 from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor
@@ -20,13 +19,13 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from surerun.v1.content_pb2 import Content
 
 DEEPEST = 128
-"""How deeply lists and objects may nest."""
+"""How deeply lists and objects may nest in a `Content`."""
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
 _Convert = Callable[[Any], Any]
 
 _TOO_DEEP = f"lists and objects may nest {DEEPEST} levels deep, and this nests deeper"
-_SURROGATE = "the text holds half of a surrogate pair, which is not a character"
+_NOT_FINITE = "a number must be finite, which NaN and infinity are not, and have at most 4,300 digits"
 _DURATIONS = frozenset({"deadline"})  # text such as `5m`, where a bare number means seconds
 _RANGES = {
     FieldDescriptor.CPPTYPE_INT32: range(-(2**31), 2**31),
@@ -59,43 +58,45 @@ def from_json(data: Any, message_type: type[AnyMessage], text: Mapping[str, str]
 
 
 def to_content(value: Any) -> Content:
-    try:
-        return Content(text=value) if isinstance(value, str) else Content(json=dumps(value))
-    except UnicodeError:
-        raise ValueError(_SURROGATE) from None
+    if isinstance(value, str):
+        return Content(text=_unicode(value))
+    text = dumps(value)
+    _check_depth(value, text)
+    return Content(json=_unicode(text))
 
 
 def from_content(content: Content) -> Any:
     """None for a `Content` that holds nothing."""
-    kind = content.WhichOneof("kind")
-    return content.text if kind == "text" else loads(content.json) if kind == "json" else None
+    if not content.HasField("json"):
+        return content.text if content.HasField("text") else None
+    value = loads(text := content.json)
+    _check_depth(value, text)
+    if "\\ud" in text or "\\uD" in text:
+        _unicode(dumps(value))
+    return value
 
 
 def dumps(value: Any) -> str:
     """Compact JSON on one line. The standard library writes it, because orjson stops at 64-bit integers."""
     try:
-        text = _ENCODER.encode(value)
+        return _ENCODER.encode(value)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except TypeError as error:
         raise ValueError(str(error)) from None
     except ValueError:
-        raise ValueError("JSON cannot hold NaN, infinity or a number of thousands of digits") from None
-    _check_depth(value, text)
-    return text
+        raise ValueError(_NOT_FINITE) from None
 
 
 def loads(text: str) -> Any:
     try:
-        value = _DECODER.decode(text)
+        return _DECODER.decode(text)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg})") from None
     except ValueError:
-        raise ValueError("JSON cannot hold NaN, infinity or a number of thousands of digits") from None
-    _check_depth(value, text)
-    return value
+        raise ValueError(_NOT_FINITE) from None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -107,7 +108,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
-        raise ValueError(text)
+        raise ValueError(_NOT_FINITE)
     return number
 
 
@@ -115,26 +116,34 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=
 _DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise ValueError("the text holds half of a surrogate pair, or bytes that are not UTF-8") from None
+    return text
+
+
 def _check_depth(value: Any, text: str) -> None:
-    if text.count("[") + text.count("{") <= DEEPEST + 1:
+    if text.count("[") + text.count("{") <= DEEPEST:
         return
     level = [value]
-    for _ in range(DEEPEST + 1):
+    for _ in range(DEEPEST):
         level = [
             child
             for parent in level
             if isinstance(parent, dict | list | tuple)
             for child in (parent.values() if isinstance(parent, dict) else parent)
         ]
-    if level:
+    if any(isinstance(item, dict | list | tuple) for item in level):
         raise ValueError(_TOO_DEEP)
 
 
 @cache
 def enum_names(enum: EnumDescriptor) -> dict[int, str]:
     """The JSON spelling of each value, leaving out the unspecified one."""
-    prefix = commonprefix([value.name for value in enum.values]).rfind("_") + 1
-    return {value.number: value.name[prefix:].lower() for value in enum.values if value.number}
+    prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    return {value.number: value.name.removeprefix(prefix).lower() for value in enum.values if value.number}
 
 
 def map_values(field: FieldDescriptor) -> FieldDescriptor | None:
@@ -159,10 +168,18 @@ def _value_writer(field: FieldDescriptor) -> _Convert:
     if field.enum_type:
         return enum_names(field.enum_type).get
     if field.message_type is Content.DESCRIPTOR:
-        return from_content
+        return _write_content
     if field.message_type is Timestamp.DESCRIPTOR:
         return Timestamp.ToJsonString
     return to_json if field.message_type else lambda value: value
+
+
+def _write_content(content: Content) -> Any:
+    """Whatever a run has stored can be shown, at worst as text."""
+    try:
+        return from_content(content)
+    except ValueError:
+        return content.json
 
 
 class _Misfit(Exception):
@@ -199,7 +216,7 @@ def _at(part: str | int, read: _Convert, value: Any) -> Any:
     except _Misfit as misfit:
         raise misfit.within(part) from None
     except ValueError as error:
-        raise _Misfit(_SURROGATE if isinstance(error, UnicodeError) else str(error)).within(part) from None
+        raise _Misfit(str(error)).within(part) from None
 
 
 @cache
@@ -240,11 +257,7 @@ def _value_reader(field: FieldDescriptor) -> _Convert:
 
 
 def _read_text(value: Any) -> str:
-    if not isinstance(value, str):
-        _expected("text", value)
-    if not value.isascii():
-        value.encode()
-    return value
+    return _unicode(value) if isinstance(value, str) else _expected("text", value)
 
 
 def _read_duration(value: Any) -> str:
