@@ -3,7 +3,10 @@
 A command fails by raising `click.ClickException` (1), `click.UsageError` (2) or an error of the client.
 """
 
+import difflib
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
@@ -11,7 +14,18 @@ import click
 from surerun import errors
 from surerun_cli.commands import ENTRIES, SECTIONS
 
-_BAD_INPUT = (errors.Invalid, errors.NotFound, errors.Conflict)
+_BAD_INPUT = (errors.Invalid, errors.NotFound, errors.Conflict, errors.Unauthenticated)
+
+
+class _Failed(click.ClickException):
+    def format_message(self) -> str:
+        from surerun_cli.render.text import safe
+
+        return safe(self.message)
+
+
+class _BadInput(_Failed):
+    exit_code = 2
 
 
 class _LazyGroup(click.Group):
@@ -31,13 +45,22 @@ class _LazyGroup(click.Group):
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(width), entry.summary) for name, entry in entries.items()])
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in ENTRIES and (close := difflib.get_close_matches(args[0], ENTRIES, n=1)):
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {close[0]!r}?")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except errors.SurerunError as error:
-            failure = click.ClickException(str(error))
-            failure.exit_code = 2 if isinstance(error, _BAD_INPUT) else 1
-            raise failure from error
+            raise (_BadInput if isinstance(error, _BAD_INPUT) else _Failed)(str(error)) from error
+        except UnicodeEncodeError as error:
+            raise _BadInput(f"The argument {error.object[:80]!r} is not valid UTF-8 text.") from error
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

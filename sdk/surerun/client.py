@@ -127,7 +127,9 @@ class AsyncClient:
         """Newest first, without outputs. The list may lag by a moment; `get` never does."""
         if status is not None and status not in STATUSES:
             raise Invalid(f"`{status}` is not a run status. Use one of: {', '.join(STATUSES)}.")
-        request = runs.ListRunsRequest(app=app or "", status=STATUSES[status] if status else None)
+        request = runs.ListRunsRequest(
+            app=app or "", status=STATUSES[status] if status else runs.RUN_STATUS_UNSPECIFIED
+        )
         left = math.inf if limit is None else limit
         while left > 0:
             request.limit = int(min(left, _PAGE))

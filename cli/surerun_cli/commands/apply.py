@@ -1,0 +1,78 @@
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from surerun import Invalid, Record, sources
+from surerun.sources import Source
+from surerun_cli.commands.conventions import connect, json_option, read_stdin
+from surerun_cli.render.output import print_json, print_table, remark, say, status
+
+_JOINED = "<files>"
+
+
+@click.command()
+@click.option(
+    "-f",
+    "--file",
+    "files",
+    metavar="FILE",
+    multiple=True,
+    required=True,
+    help="YAML or JSON definitions; - is standard input. Can be repeated.",
+)
+@click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
+@json_option
+def apply(files: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
+    """Create or update models, tools, budgets and apps: all of them, or none.
+
+    A variable that a definition names, as in `api_key_env`, is read from this shell and kept by the gateway.
+    """
+    parts = [Source(read_stdin(), "<stdin>") if name == "-" else sources.load(Path(name)) for name in files]
+    whole, client = join(parts), connect()
+    try:
+        result = (client.plan if dry_run else client.apply)(whole.text, filename=whole.filename)
+    except Invalid as error:
+        raise Invalid(relocate(str(error), parts)) from None
+    if as_json:
+        print_json(result.to_json())
+    else:
+        _report(result, dry_run)
+
+
+def join(parts: Sequence[Source]) -> Source:
+    """One source of many documents, because only one request is all or nothing."""
+    if len(parts) == 1:
+        return Source(parts[0].text + "\n", parts[0].filename)
+    return Source("\n---\n".join(part.text for part in parts), _JOINED)
+
+
+def relocate(message: str, parts: Sequence[Source]) -> str:
+    """Turns places in the joined source back into places in the user's files."""
+
+    def place(found: re.Match[str]) -> str:
+        line = int(found[2])
+        for part in parts:
+            length = part.text.count("\n") + 2
+            if line <= length:
+                return f"{part.filename}{found[1]}{line}"
+            line -= length
+        return found[0]
+
+    message = re.sub(rf"{_JOINED}(:|, line )(\d+)", place, message)
+    return message.replace(_JOINED, ", ".join(part.filename for part in parts))
+
+
+def _report(result: Record, dry_run: bool) -> None:
+    rows = [(change.kind, change.name, status(change.outcome)) for change in result.changes]
+    print_table(("KIND", "NAME", "WOULD BE" if dry_run else "OUTCOME"), rows, empty="There were no definitions.")
+    if result.releases:
+        say("")
+    for app in result.releases:
+        say(f"Release {app.release} of {app.name} {'would become' if dry_run else 'is now'} active.")
+    if dry_run:
+        for name in result.secrets:
+            remark(f"{name} would be read from the environment{'' if os.environ.get(name) else ', but is not set'}.")
+        remark("This was a dry run, and nothing changed.")

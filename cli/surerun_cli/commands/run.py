@@ -1,0 +1,89 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from surerun import Client, Invalid, Run, Unavailable, jsonform
+from surerun.records import WAITING_ON_A_PERSON
+from surerun_cli.commands.conventions import connect, json_option, read_stdin
+from surerun_cli.render import LiveRun
+from surerun_cli.render.output import print_json, remark, say
+
+_INTERRUPTED = 130
+
+
+@click.command()
+@click.argument("app")
+@click.argument("input")
+@click.option("--input-json", is_flag=True, help="INPUT is a JSON value, and not text.")
+@click.option("--idempotency-key", metavar="KEY", help="The same key and input give the same run.")
+@click.option("--deadline", metavar="DURATION", help="How long the run may take, such as 90s or 5m.")
+@click.option("--detach", is_flag=True, help="Print the run's id once it is durable, and return.")
+@json_option
+def run(
+    app: str,
+    input: str,
+    input_json: bool,
+    idempotency_key: str | None,
+    deadline: str | None,
+    detach: bool,
+    as_json: bool,
+) -> None:
+    """Run APP on INPUT, or on standard input if INPUT is -.
+
+    The model's text streams to standard output; tool calls and the cost go to standard error. The run is durable: it
+    goes on if this command is interrupted. The exit status is 1 if it fails or is cancelled.
+    """
+    value = read_stdin() if input == "-" else input
+    try:
+        value = jsonform.loads(value) if input_json else value
+    except ValueError as error:
+        raise Invalid(f"INPUT: {error}. Without --input-json it is sent as text.") from None
+    client = connect()
+    submitted = client.submit(app, value, idempotency_key, deadline)
+    if detach and as_json:
+        print_json(submitted.to_json())
+    elif detach:
+        say(submitted.id)
+    elif as_json:
+        with following(submitted.id):
+            result = client.wait(submitted.id)
+        print_json(result.to_json())
+        exit_as(result)
+    else:
+        remark(f"{submitted.id} {submitted.status}")
+        exit_as(stream(client, submitted.id, through_waits=False))
+
+
+def stream(client: Client, id: str, *, through_waits: bool, after: int = 0) -> Run:
+    """Shows the run until it ends or, unless `through_waits`, waits on a person."""
+    view = LiveRun()
+    with following(id, view):
+        for event in client.watch(id, after):
+            view.show(event)
+            # The event may be history, replayed for an idempotency key, so the run has the last word.
+            if not through_waits and event.status in WAITING_ON_A_PERSON and client.get(id).waits_on_a_person:
+                break
+        result = client.get(id)
+    view.finish(result)
+    return result
+
+
+@contextmanager
+def following(id: str, view: LiveRun | None = None) -> Iterator[None]:
+    """Tells a user who loses sight of a run how to find it again."""
+    note = view.note if view else remark
+    advice = f"Follow it with `surerun runs watch {id}`, or end it with `surerun runs cancel {id}`."
+    try:
+        yield
+    except KeyboardInterrupt:
+        note(f"The run goes on. {advice}", "yellow")
+        raise click.exceptions.Exit(_INTERRUPTED) from None
+    except Unavailable:
+        note(f"Contact was lost. The run goes on when the stack is back. {advice}", "yellow")
+        raise
+
+
+def exit_as(result: Run) -> None:
+    if result.status in ("failed", "cancelled"):
+        raise click.exceptions.Exit(1)

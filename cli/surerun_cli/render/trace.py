@@ -1,0 +1,72 @@
+"""A run's spans as a tree, with time, tokens and cost in columns."""
+
+from collections.abc import Iterator
+
+from rich.console import Group
+from rich.text import Text
+from rich.tree import Tree
+
+from surerun import Record
+from surerun_cli.render import text
+from surerun_cli.render.output import console, status, styled
+
+_INDENT = 4
+_PIPE_WIDTH = 120
+
+
+def print_trace(trace: Record, *, full: bool = False) -> None:
+    """Prints what `Client.trace` returned. Inputs and outputs get one line each, unless `full`."""
+    spans: list[Record] = trace.spans
+    depths: dict[str, int] = {}
+    for span in spans:
+        depths[span.id] = depths.get(span.parent_id, -1) + 1
+    rows = [(_title(span), _figures(span, spans[0])) for span in spans]
+    title_width = max(
+        (title.cell_len + depths[s.id] * _INDENT for s, (title, _) in zip(spans, rows, strict=True)), default=0
+    )
+    widths = [max(map(len, column)) for column in zip(*(figures for _, figures in rows), strict=True)]
+
+    top = Tree("", hide_root=True, guide_style="dim")
+    nodes: dict[str, Tree] = {}
+    for span, (title, figures) in zip(spans, rows, strict=True):
+        title.align("left", title_width - depths[span.id] * _INDENT)
+        title.append("".join(f"  {cell:>{width}}" for cell, width in zip(figures, widths, strict=True) if width))
+        title.rstrip()
+        nodes[span.id] = nodes.get(span.parent_id, top).add(Group(title, *_details(span, full)))
+    console(width=None if console().is_terminal else _PIPE_WIDTH).print(top)
+
+
+def _title(span: Record) -> Text:
+    words = [styled(str(span.step), "dim")] if span.step and span.kind in ("model", "tool") else []
+    words.append(styled(span.kind, "bold magenta" if span.kind == "takeover" else ""))
+    if span.name:
+        words.append(styled(text.excerpt(span.name, 64), "bold"))
+    if span.attempt > 1 and span.kind != "wait":
+        words.append(styled(f"attempt {span.attempt}", "yellow"))
+    if span.status not in ("ok", ""):
+        words.append(status(span.status))
+    return Text(" ").join(words)
+
+
+def _figures(span: Record, run: Record) -> tuple[str, ...]:
+    offset = (
+        f"+{(span.started_at - run.started_at).total_seconds():.2f} s" if span.parent_id and span.started_at else ""
+    )
+    return offset, text.duration(span.duration_ms / 1000), text.tokens(span.usage), text.cost(span.usage)
+
+
+def _details(span: Record, full: bool) -> Iterator[Text]:
+    if span.kind == "takeover":
+        yield styled("  The run's worker was lost, and another went on from the last durable step.", "magenta")
+    for mark, value in (("→", span.input), ("←", span.output)):
+        if value is None or value == "":
+            continue
+        if full:
+            yield styled(f"  {mark} " + text.content(value).replace("\n", "\n    "), "dim")
+        else:
+            line = styled(f"  {mark} {text.excerpt(value, 300)}", "dim")
+            line.no_wrap, line.overflow = True, "ellipsis"
+            yield line
+    if span.error:
+        message = text.problem(span.error)
+        yield styled(f"  ! {message if full else text.excerpt(message, 300)}", "red")
