@@ -102,6 +102,8 @@ class OpenAI:
                 ) as response:
                     if response.status != 200:
                         raise _Refused(response.status, await _error_body(response), retry_after(response.headers))
+                    if response.headers.get("Server") == "llama.cpp":
+                        _use_once(response)
                     content = response.content
                     while True:
                         decoder.feed(await content.readany())
@@ -147,6 +149,12 @@ async def _error_body(response: aiohttp.ClientResponse) -> bytes:
         while chunk := await response.content.read(_MAX_ERROR_BYTES - len(body)):
             body += chunk
     return body
+
+
+def _use_once(response: aiohttp.ClientResponse) -> None:
+    """llama.cpp announces keep-alive and hangs up after a stream, which would cut a call that follows at once."""
+    if response.connection and response.connection.protocol is not None:
+        response.connection.protocol.force_close()
 
 
 async def _linger(content: aiohttp.StreamReader) -> None:

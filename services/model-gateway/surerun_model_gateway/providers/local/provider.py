@@ -1,0 +1,62 @@
+"""Sends each call to its model's engine."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import aiohttp
+
+from surerun_kernel.errors import Invalid, Unavailable
+from surerun_model_gateway.providers.abstract import Completion, Prompt, ProviderError
+from surerun_model_gateway.providers.failures import failure
+from surerun_model_gateway.providers.local.engine import Engine
+from surerun_model_gateway.providers.local.supplies import revision_of
+from surerun_model_gateway.providers.openai import OpenAI
+
+# Tenants share an engine, and its other options can lift the output limit or take over another call's slot.
+_PARAMETERS = {
+    "frequency_penalty",
+    "min_p",
+    "parallel_tool_calls",
+    "presence_penalty",
+    "repeat_penalty",
+    "response_format",
+    "seed",
+    "stop",
+    "temperature",
+    "tool_choice",
+    "top_k",
+    "top_p",
+}
+
+
+class Local:
+    def __init__(self, http: aiohttp.ClientSession) -> None:
+        """`http` is not used: the egress list behind it need not allow loopback, where the engines listen."""
+        self._loopback = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
+        self._client = OpenAI(self._loopback)
+        self._engines: dict[str, Engine] = {}
+
+    async def complete(self, prompt: Prompt, on_text: Callable[[str], None]) -> Completion:
+        if unknown := sorted(prompt.spec.parameters.keys() - _PARAMETERS):
+            cause = f"a local model does not take the parameter {unknown[0][:64]!r}"
+            raise failure(prompt, "provider_rejected", cause, f"It takes {', '.join(sorted(_PARAMETERS))}")
+        try:
+            address = await self._engine(prompt.spec.model).address()
+        except Invalid as error:
+            raise ProviderError("model_not_allowed", f"Model `{prompt.spec.name}`: {error}") from None
+        except Unavailable as error:
+            message = f"Model `{prompt.spec.name}`: {error}"
+            raise ProviderError("provider_unreachable", message, retryable=True) from None
+        binding = prompt.binding.model_copy(update={"base_url": address.base_url})
+        return await self._client.complete(replace(prompt, binding=binding, api_key=address.api_key), on_text)
+
+    async def close(self) -> None:
+        for engine in self._engines.values():
+            await engine.close()
+        await self._loopback.close()
+
+    def _engine(self, model: str) -> Engine:
+        if model not in self._engines:
+            revision_of(model)
+            self._engines[model] = Engine(model, self._loopback)
+        return self._engines[model]
