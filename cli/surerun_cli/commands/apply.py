@@ -31,38 +31,43 @@ def apply(files: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
     A variable that a definition names, as in `api_key_env`, is read from this shell and kept by the gateway.
     """
     parts = [Source(read_stdin(), "<stdin>") if name == "-" else sources.load(Path(name)) for name in files]
-    whole, client = join(parts), connect()
+    whole, client = _join(parts), connect()
     try:
         result = (client.plan if dry_run else client.apply)(whole.text, filename=whole.filename)
     except Invalid as error:
-        raise Invalid(relocate(str(error), parts)) from None
+        raise Invalid(_relocate(str(error), parts) if len(parts) > 1 else str(error)) from None
     if as_json:
         print_json(result.to_json())
     else:
         _report(result, dry_run)
 
 
-def join(parts: Sequence[Source]) -> Source:
-    """One source of many documents, because only one request is all or nothing."""
-    if len(parts) == 1:
-        return Source(parts[0].text + "\n", parts[0].filename)
-    return Source("\n---\n".join(part.text for part in parts), _JOINED)
+def _join(parts: Sequence[Source]) -> Source:
+    """One source of many documents, because only one request is all or nothing.
+
+    Each part ends in a newline, which also keeps the client from taking it for a path.
+    """
+    return Source("---\n".join(map(_terminated, parts)), parts[0].filename if len(parts) == 1 else _JOINED)
 
 
-def relocate(message: str, parts: Sequence[Source]) -> str:
+def _relocate(message: str, parts: Sequence[Source]) -> str:
     """Turns places in the joined source back into places in the user's files."""
 
     def place(found: re.Match[str]) -> str:
         line = int(found[2])
         for part in parts:
-            length = part.text.count("\n") + 2
+            length = _terminated(part).count("\n") + 1
             if line <= length:
-                return f"{part.filename}{found[1]}{line}"
+                return f"{found[1].replace(_JOINED, part.filename)}{min(line, length - 1)}"
             line -= length
         return found[0]
 
-    message = re.sub(rf"{_JOINED}(:|, line )(\d+)", place, message)
+    message = re.sub(rf"({_JOINED}:|starts on line )(\d+)", place, message)
     return message.replace(_JOINED, ", ".join(part.filename for part in parts))
+
+
+def _terminated(part: Source) -> str:
+    return part.text.removesuffix("\n") + "\n"
 
 
 def _report(result: Record, dry_run: bool) -> None:

@@ -67,6 +67,6 @@ def _details(span: Record, full: bool) -> Iterator[Text]:
             line = styled(f"  {mark} {text.excerpt(value, 300)}", "dim")
             line.no_wrap, line.overflow = True, "ellipsis"
             yield line
-    if span.error:
+    if span.error and span.kind != "wait":  # a wait's error is that of the attempt before it
         message = text.problem(span.error)
         yield styled(f"  ! {message if full else text.excerpt(message, 300)}", "red")
