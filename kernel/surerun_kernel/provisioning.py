@@ -6,7 +6,7 @@ Every step can be repeated, and a run that is cut short is completed by the next
 import hashlib
 import hmac
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from psycopg import AsyncConnection
@@ -76,18 +76,21 @@ async def provision(installation: Installation) -> None:
                 await _allow_login(admin, installation, service)
 
 
-async def slot_status(installation: Installation) -> str:
-    """The slot's `wal_status`, or `missing`. Only `reserved` and `extended` are safe."""
+class Slot(NamedTuple):
+    wal_status: str
+    """`reserved` and `extended` are safe, `unreserved` is about to be `lost`."""
+    streaming: bool
+
+
+async def read_slot(installation: Installation) -> Slot | None:
     async with await AsyncConnection.connect(installation.admin_url, autocommit=True, connect_timeout=2) as admin:
-        return await _slot_status(admin, installation)
+        return await _read_slot(admin, installation)
 
 
-async def _slot_status(admin: Connection, installation: Installation) -> str:
-    query = (
-        "SELECT CASE WHEN confirmed_flush_lsn IS NULL THEN 'lost' ELSE wal_status END"
-        " FROM pg_replication_slots WHERE slot_name = %s"
-    )
-    return await _value(admin, query, installation.slot) or "missing"
+async def _read_slot(admin: Connection, installation: Installation) -> Slot | None:
+    query = "SELECT coalesce(wal_status, 'lost'), active FROM pg_replication_slots WHERE slot_name = %s"
+    row = await (await admin.execute(query, (installation.slot,))).fetchone()
+    return Slot(*row) if row else None
 
 
 async def _make_schema(admin: Connection, installation: Installation, service: str) -> None:
@@ -130,7 +133,7 @@ async def _open_relay(admin: Connection, installation: Installation) -> None:
         raise Invalid("Debezium needs logical decoding. Set wal_level = logical in PostgreSQL, and restart it.")
     role = await _make_role(admin, installation, RELAY)
     complete = await _value(admin, "SELECT rolcanlogin FROM pg_roles WHERE rolname = %s", role)
-    if complete and await _slot_status(admin, installation) not in ("missing", "lost"):
+    if complete and (slot := await _read_slot(admin, installation)) and slot.wal_status != "lost":
         await _allow_login(admin, installation, RELAY)
         return
     await _close_relay(admin, installation)

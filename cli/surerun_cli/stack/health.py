@@ -1,5 +1,8 @@
 """Whether each process of a stack does its job."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import psutil
 
 from surerun_cli.stack import services
@@ -9,6 +12,7 @@ from surerun_cli.stack.ports import is_listening
 from surerun_cli.stack.records import Record
 
 SERVING = "serving"
+STARTING = "starting"
 _PATIENCE_SECONDS = 2
 
 
@@ -24,12 +28,35 @@ def health_of(home: Home, plan: Plan, name: str) -> str:
     except psutil.NoSuchProcess:
         return "stopped"
     if not is_listening(plan.ports[name]):
-        return "starting"
-    if name == "postgres":
+        return STARTING
+    if name == "connect":
+        return relay_health(home, plan)
+    if name == "kafka":
+        answers = _kafka_answers(plan.address(name))
+    elif name == "postgres":
         answers = _postgres_answers(services.installation_of(home, plan).admin_url)
     else:
         answers = _service_answers(plan.address(name)) and (name != "control" or is_listening(plan.ports["http"]))
-    return SERVING if answers else "starting"
+    return SERVING if answers else STARTING
+
+
+def relay_health(home: Home, plan: Plan) -> str:
+    from surerun_cli.stack.relay import Relay
+
+    with ThreadPoolExecutor(1) as thread:  # the caller's own thread may be running a loop
+        health = Relay(plan.connect_url, services.installation_of(home, plan)).health()
+        return thread.submit(asyncio.run, health).result()
+
+
+def _kafka_answers(bootstrap: str) -> bool:
+    from confluent_kafka import KafkaException
+    from confluent_kafka.admin import AdminClient
+
+    try:
+        admin = AdminClient({"bootstrap.servers": bootstrap, "log_level": 0, "enable.metrics.push": False})
+        return bool(admin.list_topics(timeout=_PATIENCE_SECONDS).brokers)
+    except KafkaException:
+        return False
 
 
 def _postgres_answers(url: str) -> bool:

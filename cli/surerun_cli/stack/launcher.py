@@ -9,13 +9,14 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import psutil
 from filelock import FileLock
 
-from surerun_cli.stack import postgres, services
-from surerun_cli.stack.health import SERVING, health_of
+from surerun_cli.stack import java, postgres, services
+from surerun_cli.stack.health import SERVING, health_of, relay_health
 from surerun_cli.stack.home import Home
 from surerun_cli.stack.plan import Options, Plan, Servers, draw_up, profile_of, replicas_of
 from surerun_cli.stack.ports import Claims
@@ -115,6 +116,8 @@ def _supervisor(home: Home) -> psutil.Process | None:
 def _download(options: Options, servers: Servers) -> None:
     if not servers.postgres_url:
         postgres.install()
+    if options.kafka and not servers.kafka:
+        java.install()
 
 
 def _exclusive(home: Home) -> FileLock:
@@ -177,13 +180,16 @@ def _await_serving(home: Home, plan: Plan, log_sizes: dict[str, int], *, fresh: 
         return Unavailable("\n".join([f"{what}. From {log}:" if lines else f"{what}.", *lines]))
 
     deadline = time.monotonic() + _START_SECONDS
-    for name in plan.processes:
-        while (health := health_of(home, plan, name)) != SERVING:
+    checks = {name: partial(health_of, home, plan, name) for name in plan.processes}
+    if plan.servers.kafka:
+        checks["connect"] = partial(relay_health, home, plan)
+    for name, check in checks.items():
+        while (health := check()) != SERVING:
             if not is_running(home):
                 raise failure("The stack stopped before it served", SUPERVISOR)
             for other in plan.processes if fresh else ():
                 if (record := Record.read(home, other)) and record.restarts >= _FAILED_STARTS:
                     raise failure(f"{other} keeps failing to start", other)
             if time.monotonic() > deadline:
-                raise failure(f"{name} is not serving after {_START_SECONDS} s ({health})", name)
-            time.sleep(0.05)
+                raise failure(f"{name} is not serving after {_START_SECONDS} s ({health})", SUPERVISOR)
+            time.sleep(0.25 if name == "connect" else 0.05)

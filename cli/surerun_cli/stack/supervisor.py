@@ -9,18 +9,19 @@ from pathlib import Path
 
 import psycopg
 
-from surerun_cli.stack import postgres, services
+from surerun_cli.stack import kafka, postgres, services
 from surerun_cli.stack.children import Children
 from surerun_cli.stack.home import Home
 from surerun_cli.stack.plan import Plan
 from surerun_kernel import logs
-from surerun_kernel.errors import SurerunError
+from surerun_kernel.errors import SurerunError, Unavailable
 from surerun_kernel.migrations import SchemaTooNew
-from surerun_kernel.provisioning import provision
+from surerun_kernel.patience import every, persist
+from surerun_kernel.provisioning import RELAY, Installation, provision
 
 logger = logging.getLogger("surerun_cli.stack.supervisor")
 
-_ROUND_SECONDS = 2
+_TRIM_SECONDS = 30
 
 
 async def supervise(home: Home, plan: Plan, children: Children) -> None:
@@ -28,15 +29,37 @@ async def supervise(home: Home, plan: Plan, children: Children) -> None:
     installation = services.installation_of(home, plan)
     if "postgres" in plan.ports:
         children.start(postgres.program(home, plan.ports["postgres"], logical=installation.kafka))
+    if "kafka" in plan.ports:
+        children.start(kafka.broker(home, plan.ports["kafka"], plan.ports["kafka-controller"]))
+        children.start(kafka.connect(home, plan.ports["connect"], plan.address("kafka"), installation.password(RELAY)))
     for name in plan.replicas:
         children.start(services.program(home, plan, name))
     if "postgres" in plan.ports:
         await postgres.await_database(home, plan.ports["postgres"])
     await provision(installation)
     logger.info("the database is ready for the %s profile", plan.profile)
-    while True:
-        await asyncio.sleep(_ROUND_SECONDS)
-        children.trim_logs()
+    trimming = every(_TRIM_SECONDS, lambda: asyncio.to_thread(children.trim_logs))
+    await asyncio.gather(trimming, _keep_relay(plan, installation))
+
+
+async def _keep_relay(plan: Plan, installation: Installation) -> None:
+    if not plan.kafka:
+        return
+    from surerun_cli.stack.relay import Relay  # the embedded profile loads neither of these
+    from surerun_kernel.bus.kafka import KafkaBus
+
+    bus = KafkaBus(plan.kafka, services.kafka_options(plan))
+    if plan.servers.kafka:
+        relay = Relay(plan.connect_url, installation)
+        try:
+            await asyncio.to_thread(bus.create_topics)
+            await relay.start()
+        except Unavailable as error:
+            raise Unavailable(f"{error}\nCheck SURERUN_KAFKA and SURERUN_CONNECT_URL.") from error
+    else:
+        relay = Relay(plan.connect_url, installation, kafka.PASSWORD_REFERENCE)
+        await persist(lambda: asyncio.to_thread(bus.create_topics, 1))
+    await relay.keep()
 
 
 async def _live(home: Home, plan: Plan) -> None:
