@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I proto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy
-GENERATED := sdk/surerun/v1 kernel/surerun_internal/v1
 
 .PHONY: demo test lint proto pin bench drills
 
@@ -21,7 +20,6 @@ bench: .venv/ready
 	$(BIN)/python -m benchmarks.agent_loop $(ARGS)
 
 proto: .venv/ready
-	rm -f $(GENERATED:%=%/*_pb2.py*)
 	$(PROTOC) --python_out=sdk --mypy_out=quiet:sdk proto/surerun/v1/*.proto
 	$(PROTOC) --python_out=kernel --mypy_out=quiet:kernel proto/surerun_internal/v1/*.proto
 

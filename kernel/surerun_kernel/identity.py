@@ -44,11 +44,14 @@ class Caller:
     def has(self, scope: str) -> bool:
         return scope in self.scopes or ("admin" in self.scopes and scope != "operator")
 
+    def require_tenant(self) -> None:
+        if not self.tenant:
+            raise Denied("The operator's key belongs to no tenant. Use a tenant's key.")
+
     def require(self, scope: str) -> None:
         if self.has(scope):
             return
         if scope == "operator":
             raise Denied("This needs the operator's key.")
-        if not self.tenant:
-            raise Denied("The operator's key belongs to no tenant. Use a tenant's key.")
+        self.require_tenant()
         raise Denied(f"This key lacks the scope `{scope}`. Make one with `surerun key create --scope {scope}`.")

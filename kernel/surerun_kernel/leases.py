@@ -24,5 +24,7 @@ class Lease:
 
     async def release(self) -> None:
         await self._database.fetch(
-            "DELETE FROM leases WHERE holder = %s OR expires_at < now() - interval '1 hour'", (self.holder,)
+            "WITH forgotten AS (DELETE FROM leases WHERE expires_at < now() - interval '7 days')"
+            " UPDATE leases SET expires_at = now() WHERE holder = %s",
+            (self.holder,),
         )

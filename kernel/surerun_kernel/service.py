@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import uvloop
 from pydantic import ValidationError
 
-from surerun_kernel import logs
+from surerun_kernel import logs, telemetry
 from surerun_kernel.bus.abstract import Bus
 from surerun_kernel.bus.embedded import EmbeddedBus
 from surerun_kernel.bus.subscription import Handle, Subscription
@@ -44,6 +44,9 @@ class Service(Generic[Settings]):
         self.name = name
         self.settings = settings
         self.resources = AsyncExitStack()
+        self.telemetry = telemetry.configure(name)
+        if self.telemetry:
+            self.resources.push_async_callback(self.telemetry.close)
         self.database = Database(settings.database_url.get_secret_value(), name)
         self.bus = _bus(settings, self.database)
         sealer = Sealer(settings.hash_key.get_secret_value(), settings.source_epoch)
@@ -80,6 +83,15 @@ class Service(Generic[Settings]):
             await asyncio.wait([task])
 
         self.resources.push_async_callback(stop)
+
+    def before_stop(self, finish: Callable[[], Awaitable[None]]) -> None:
+        """Gives work that is under way some time to end, once the service takes no more."""
+
+        async def bounded() -> None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(finish(), self.settings.drain_seconds)
+
+        self.resources.push_async_callback(bounded)
 
     def subscribe(self, topic: Topic, handle: Handle) -> None:
         self.spawn(Subscription(self.bus, self.database, self.name, topic, handle).run())

@@ -19,4 +19,5 @@ class ServiceSettings(BaseSettings):
     kafka: str = Field("", description="bootstrap servers; empty selects the embedded bus")
     kafka_options: dict[str, str] = Field({}, description="further librdkafka settings, as a JSON object")
     source_epoch: int = Field(1, description="raised when the database is restored")
+    drain_seconds: float = Field(5, ge=0, description="how long calls in flight get to end after SIGTERM")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="debug, info, warning or error")

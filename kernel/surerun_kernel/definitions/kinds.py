@@ -81,6 +81,8 @@ class ToolSpec(Strict):
     effect: Literal["read", "write"] = "write"
     idempotent: bool = False
     """The backend honours `Idempotency-Key`."""
+    max_result_bytes: Annotated[int, Field(ge=256, le=8 * 1024 * 1024, strict=True)] = 1024 * 1024
+    """A longer result is cut, and says so."""
 
 
 class Tool(ToolSpec):

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import jsonschema_rs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, PlainSerializer
 
+LONGEST_SECONDS = 366 * 86400
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d{1,9}(?:\.\d{1,9})?) ?(ms|s|m|h|d) ?"
 
@@ -81,6 +82,6 @@ EnvName = Annotated[
     ),
 ]
 Url = Annotated[str, Field(max_length=2000), AfterValidator(_check_url)]
-Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=366 * 86400, strict=True)]
+Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=LONGEST_SECONDS, strict=True)]
 Money = Annotated[Decimal, Field(ge=0, lt=10**9, decimal_places=9), PlainSerializer(format_money, when_used="json")]
 JsonSchema = Annotated[dict[str, JsonValue], AfterValidator(_check_schema)]

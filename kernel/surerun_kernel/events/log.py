@@ -37,6 +37,7 @@ class EventLog:
         self._blobs = blobs
         self._wake = wake
         self._writer = Batcher(self._commit)
+        self._getter = Batcher(self._get)
 
     async def publish_schema(self, topic: Topic) -> None:
         """Must precede the first event of the topic, so that an older consumer can resolve it."""
@@ -83,9 +84,9 @@ class EventLog:
                     "entity": entity.name,
                     "revision": event.envelope["revision"],
                     "key": f"{entity.tenant}/{entity.partition or entity.name}",
+                    "subject": entity.subject,
                 }
                 if body:
-                    header["subject"] = entity.subject
                     header["documents"] = event.documents or None
                     if len(body) > LARGEST_INLINE_BODY:
                         # A fresh name, since a writer that turns out to be fenced must not touch the owner's blob.
@@ -113,6 +114,26 @@ class EventLog:
             (entity.tenant, entity.name, entity.topic.name, after, limit),
         )
         return [await self.load(entity, row) for row in rows]
+
+    async def get(self, entity: Entity, revision: int, *, largest_body: int = 2**30) -> Event | None:
+        """One event, in a query shared with whoever else is asking. A larger body is left out, as if erased."""
+        row = await self._getter.submit([entity.tenant, entity.name, entity.topic.name, revision, largest_body])
+        return await self.load(entity, row) if row.envelope else None
+
+    async def _get(self, keys: list[list[Any]]) -> list[Any]:
+        return await self._database.fetch(
+            """
+            SELECT envelope, subject, documents, CASE WHEN length(body) <= largest THEN body END AS body,
+                CASE WHEN largest > %s THEN blob END AS blob
+            FROM jsonb_array_elements(%b) WITH ORDINALITY AS asked (k, place)
+            CROSS JOIN CAST(k->4 AS integer) AS largest
+            LEFT JOIN LATERAL (
+                SELECT * FROM events WHERE (tenant, entity, topic, revision) = (k->>0, k->>1, k->>2, (k->3)::integer)
+                LIMIT 1
+            ) found ON true ORDER BY place
+            """,
+            (LARGEST_INLINE_BODY, Jsonb(keys)),
+        )
 
     async def load(self, entity: Entity, row: Any) -> Event:
         """Makes an event of a row that has the columns `envelope`, `body`, `blob`, `subject` and `documents`."""

@@ -8,8 +8,8 @@ from surerun_kernel.database import Database
 from surerun_kernel.errors import Fenced
 
 
-def superseded(origin: Origin) -> Fenced:
-    return Fenced(f"Run {origin.run} has moved on from epoch {origin.epoch}.")
+def superseded(run: str, epoch: int) -> Fenced:
+    return Fenced(f"Run {run} has moved on from epoch {epoch}.")
 
 
 class Fences:
@@ -31,7 +31,7 @@ class Fences:
     async def check(self, origin: Origin) -> None:
         """For calls that write nothing here. A write checks the fence in its own statement, under the tenant's lock."""
         if await self._checks.submit((origin.tenant, origin.run)) > origin.epoch:
-            raise superseded(origin)
+            raise superseded(origin.run, origin.epoch)
 
     async def _check(self, runs: list[tuple[str, str]]) -> list[int]:
         rows = await self._database.fetch(

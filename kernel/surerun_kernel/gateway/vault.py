@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from surerun_internal.v1.gateways_pb2 import StoreCredentialRequest, StoreCredentialResponse
 from surerun_kernel.database import Database
-from surerun_kernel.errors import NotFound
+from surerun_kernel.gateway.refusals import Refusal
 
 _NONCE_SIZE = 12
 
@@ -39,11 +39,14 @@ class Vault:
     async def _open(self, tenant: str, name: str) -> str:
         row = await self._database.first("SELECT sealed FROM credentials WHERE (tenant, id) = (%s, %s)", (tenant, name))
         if row is None:
-            raise NotFound("The credential is not in this gateway's store. Apply the definition again.")
+            raise Refusal(
+                "credential_missing", "The credential is not in this gateway's store. Apply the definition again."
+            )
         nonce, ciphertext = row.sealed[:_NONCE_SIZE], row.sealed[_NONCE_SIZE:]
         try:
             return self._cipher.decrypt(nonce, ciphertext, f"{tenant}/{name}".encode()).decode()
         except InvalidTag:
-            raise NotFound(
-                "The credential was stored under another SURERUN_CREDENTIAL_KEY. Apply the definition again."
+            raise Refusal(
+                "credential_missing",
+                "The credential was stored under another SURERUN_CREDENTIAL_KEY. Apply the definition again.",
             ) from None

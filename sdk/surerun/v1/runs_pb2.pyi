@@ -382,7 +382,7 @@ class RunEvent(_message.Message):
     """Rises by one. Live tokens have none."""
     type: _builtins.str
     """`token`, or one of: run.queued, run.claimed, model.completed, model.failed, tool.completed, tool.failed,
-    tool.unknown, run.stopping, run.succeeded, run.failed, run.cancelled.
+    tool.unknown, run.waiting, run.stopping, run.succeeded, run.failed, run.cancelled.
 
     model.failed supersedes the tokens of its attempt. model.completed holds the whole text, tokens included.
     """

@@ -168,7 +168,9 @@ class CreateKeyRequest(_message.Message):
     def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Without scopes, the key can start and read its subject's own runs, search, and call models."""
+        """Every key can start runs and read its subject's own. Scopes add to that: `apply`, `usage`, `runs` (every
+        subject's), or `admin` (everything).
+        """
 
     def __init__(
         self,

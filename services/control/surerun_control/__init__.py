@@ -1,0 +1,1 @@
+"""Control: tenants, keys, definitions, releases, admission, read models, and the public API."""

@@ -1,0 +1,1 @@
+"""The runtime: the durable agent loop, and who owns each run."""

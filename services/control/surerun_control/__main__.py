@@ -1,0 +1,3 @@
+from surerun_control.main import main
+
+main()

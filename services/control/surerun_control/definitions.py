@@ -1,0 +1,198 @@
+"""Applying definitions, and reading them and their releases back."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from surerun.v1 import definitions_pb2 as pb
+from surerun.v1.content_pb2 import Content
+from surerun_control import releasing
+from surerun_control.changes import Changes, TenantChange
+from surerun_control.releasing import Catalog, Plan, Step, Stored
+from surerun_internal.v1.gateways_pb2 import StoreCredentialRequest, StoreCredentialResponse
+from surerun_kernel.database import Database, Params
+from surerun_kernel.definitions.kinds import KINDS, Budget, Model, Tool
+from surerun_kernel.definitions.loading import Located, load, nearest
+from surerun_kernel.definitions.manifest import Manifest, ModelBinding, ToolBinding, binding_name
+from surerun_kernel.errors import Conflict, Invalid, NotFound
+from surerun_kernel.identity import Caller
+from surerun_kernel.rpc.link import Link
+
+_LONGEST_SECRET = 16_384
+_RELEASES = (
+    "SELECT r.id, r.app, r.created_at, {manifest} AS manifest, a.app IS NOT NULL AS active FROM releases r"
+    " LEFT JOIN active_releases a ON (a.tenant, a.app, a.release) = (r.tenant, r.app, r.id) WHERE r.tenant = %s"
+)
+
+
+class Definitions:
+    def __init__(self, database: Database, changes: Changes, vaults: Mapping[str, Link]) -> None:
+        """`vaults` names the gateway that keeps the secrets of each kind of definition."""
+        self._database = database
+        self._changes = changes
+        self._vaults = vaults
+
+    async def apply(self, request: pb.ApplyRequest, caller: Caller) -> pb.ApplyResponse:
+        caller.require("apply")
+        incoming = await asyncio.to_thread(load, request.source, request.filename)
+        plan = await self._apply(incoming, request.secrets, caller)
+        return pb.ApplyResponse(changes=_changes(plan), releases=_apps(plan))
+
+    async def plan(self, request: pb.PlanRequest, caller: Caller) -> pb.PlanResponse:
+        caller.require("apply")
+        incoming = await asyncio.to_thread(load, request.source, request.filename)
+        catalog = await _catalog(self._database.fetch, caller.tenant)
+        plan = await asyncio.to_thread(releasing.plan, catalog, incoming, None)
+        secrets = {releasing.secret_name(located.definition) for located in incoming}
+        return pb.PlanResponse(changes=_changes(plan), releases=_apps(plan), secrets=sorted(filter(None, secrets)))
+
+    async def register_app(self, request: pb.RegisterAppRequest, caller: Caller) -> pb.RegisterAppResponse:
+        caller.require("apply")
+        incoming = await asyncio.to_thread(load, request.definition, "", "App")
+        if [located.definition.kind for located in incoming] != ["App"]:
+            raise Invalid("Send one App here. Other definitions, or several, go to POST /v1/apply.")
+        await self._apply(incoming, {}, caller)
+        apps = await self.list_apps(pb.ListAppsRequest(), caller)
+        return pb.RegisterAppResponse(app=next(app for app in apps.apps if app.name == incoming[0].definition.name))
+
+    async def _apply(self, incoming: Sequence[Located], secrets: Mapping[str, str], caller: Caller) -> Plan:
+        """Secrets are stored first, so the references that are committed last always lead somewhere."""
+        credentials: dict[tuple[str, str], str] = {}
+        for kind, variable in {(i.definition.kind, releasing.secret_name(i.definition) or "") for i in incoming}:
+            if variable in secrets and (secret := secrets[variable].strip()):
+                credentials[kind, variable] = await self._store_secret(kind, caller.tenant, variable, secret)
+        async with self._changes.to(caller.tenant, caller) as change:
+            catalog = await _catalog(change.fetch, caller.tenant)
+            plan = await asyncio.to_thread(releasing.plan, catalog, incoming, credentials)
+            await _check_budget_keys(change, incoming)
+            for step in plan.steps:
+                if step.outcome != pb.OUTCOME_UNCHANGED:
+                    await _save(change, step)
+            for manifest in plan.releases:
+                await _activate(change, manifest)
+        return plan
+
+    async def _store_secret(self, kind: str, tenant: str, variable: str, secret: str) -> str:
+        if len(secret) > _LONGEST_SECRET or not (secret.isascii() and secret.isprintable()):
+            raise Invalid(f"${variable} cannot be sent in a header: it must be one line of at most 16 KiB of ASCII.")
+        request = StoreCredentialRequest(tenant=tenant, secret=secret)
+        return (await self._vaults[kind].ask(request, StoreCredentialResponse)).id
+
+    async def delete_definition(
+        self, request: pb.DeleteDefinitionRequest, caller: Caller
+    ) -> pb.DeleteDefinitionResponse:
+        caller.require("apply")
+        kind, name = _kind(request.kind), request.name
+        async with self._changes.to(caller.tenant, caller) as change:
+            catalog = await _catalog(change.fetch, caller.tenant)
+            if (kind, name) not in catalog.stored:
+                raise NotFound(f"There is no {kind} named `{name[:100]}`.{nearest(name, catalog.names(kind))}")
+            if kind != "App" and (users := catalog.users_of({(kind, name)})):
+                raise Conflict(f"The app `{users[0].name}` uses this {kind}. Change or delete the app first.")
+            await change.fetch(
+                "DELETE FROM definitions WHERE (tenant, kind, name) = (%s, %s, %s)", (caller.tenant, kind, name)
+            )
+            if kind == "App":
+                await change.fetch("DELETE FROM active_releases WHERE (tenant, app) = (%s, %s)", (caller.tenant, name))
+            await change.audit(kind.lower(), name, "deleted")
+        return pb.DeleteDefinitionResponse()
+
+    async def list_apps(self, _: pb.ListAppsRequest, caller: Caller) -> pb.ListAppsResponse:
+        caller.require_tenant()
+        rows = await self._database.fetch(
+            "SELECT app, release FROM active_releases WHERE tenant = %s ORDER BY app", (caller.tenant,)
+        )
+        return pb.ListAppsResponse(apps=[pb.App(name=row.app, release=row.release) for row in rows])
+
+    async def list_definitions(self, request: pb.ListDefinitionsRequest, caller: Caller) -> pb.ListDefinitionsResponse:
+        caller.require("apply")
+        rows = await self._database.fetch(
+            "SELECT kind, name, spec FROM definitions WHERE tenant = %s AND kind = ANY (%s) ORDER BY kind, name",
+            (caller.tenant, [_kind(request.kind)] if request.kind else list(KINDS)),
+        )
+        return pb.ListDefinitionsResponse(
+            definitions=[pb.Definition(kind=r.kind, name=r.name, spec=Content(json=r.spec.decode())) for r in rows]
+        )
+
+    async def get_release(self, request: pb.GetReleaseRequest, caller: Caller) -> pb.GetReleaseResponse:
+        caller.require("apply")
+        query = _RELEASES.format(manifest="r.manifest") + " AND r.id = %s"
+        if (row := await self._database.first(query, (caller.tenant, request.id))) is None:
+            raise NotFound(f"There is no release `{request.id[:100]}`. `surerun releases list` shows them.")
+        return pb.GetReleaseResponse(release=_release(row))
+
+    async def list_releases(self, request: pb.ListReleasesRequest, caller: Caller) -> pb.ListReleasesResponse:
+        caller.require("apply")
+        query = _RELEASES.format(manifest="NULL") + " AND %s IN ('', r.app) ORDER BY r.created_at DESC, r.app"
+        rows = await self._database.fetch(query, (caller.tenant, request.app))
+        return pb.ListReleasesResponse(releases=map(_release, rows))
+
+
+async def _catalog(fetch: Callable[[str, Params], Awaitable[list[Any]]], tenant: str) -> Catalog:
+    rows = await fetch("SELECT kind, name, spec, credential FROM definitions WHERE tenant = %s", (tenant,))
+    active = await fetch("SELECT app, release FROM active_releases WHERE tenant = %s", (tenant,))
+    return Catalog({(row.kind, row.name): Stored(row.spec, row.credential) for row in rows}, dict(active))
+
+
+async def _check_budget_keys(change: TenantChange, incoming: Sequence[Located]) -> None:
+    """A budget on a mistyped id would bound nothing."""
+    for located in incoming:
+        if isinstance(budget := located.definition, Budget) and budget.key:
+            query = "SELECT 1 FROM keys WHERE (tenant, id) = (%s, %s)"
+            if not await change.fetch(query, (change.tenant, budget.key)):
+                raise Invalid(f"{located.where('key')}: no key has this id. `surerun key list` shows the ids.")
+
+
+async def _save(change: TenantChange, step: Step) -> None:
+    definition, (spec, credential) = step.definition, step.stored
+    await change.fetch(
+        "INSERT INTO definitions VALUES (%s, %s, %s, %s, %s)"
+        " ON CONFLICT (tenant, kind, name) DO UPDATE SET spec = excluded.spec, credential = excluded.credential",
+        (change.tenant, definition.kind, definition.name, spec, credential),
+    )
+    if isinstance(definition, Model | Tool):
+        kind: Any = ModelBinding if isinstance(definition, Model) else ToolBinding
+        spec = kind(definition=definition, credential=credential).model_dump_json(exclude_none=True).encode()
+        await change.fetch(
+            "INSERT INTO bindings VALUES (%s, %s, %s, %s)"
+            " ON CONFLICT (tenant, kind, name) DO UPDATE SET binding = excluded.binding",
+            (change.tenant, definition.kind, binding_name(definition), spec),
+        )
+    change.restricts |= isinstance(definition, Budget)
+    verb = "created" if step.outcome == pb.OUTCOME_CREATED else "updated"
+    await change.audit(definition.kind.lower(), definition.name, verb, spec)
+
+
+async def _activate(change: TenantChange, manifest: Manifest) -> None:
+    tenant, app, release = change.tenant, manifest.app.name, manifest.release
+    await change.fetch(
+        "INSERT INTO releases VALUES (%s, %s, %s, %s) ON CONFLICT DO NOTHING", (tenant, release, app, manifest.encode())
+    )
+    await change.fetch(
+        "INSERT INTO active_releases VALUES (%s, %s, %s)"
+        " ON CONFLICT (tenant, app) DO UPDATE SET release = excluded.release",
+        (tenant, app, release),
+    )
+    await change.audit("release", app, "activated", release.encode())
+
+
+def _kind(text: str) -> str:
+    if (kind := text.capitalize()) not in KINDS:
+        raise Invalid(f"`{text[:40]}` is not a kind of definition. The kinds are {', '.join(KINDS)}.")
+    return kind
+
+
+def _changes(plan: Plan) -> list[pb.Change]:
+    return [pb.Change(kind=s.definition.kind, name=s.definition.name, outcome=s.outcome) for s in plan.steps]
+
+
+def _apps(plan: Plan) -> list[pb.App]:
+    return [pb.App(name=manifest.app.name, release=manifest.release) for manifest in plan.releases]
+
+
+def _release(row: Any) -> pb.Release:
+    release = pb.Release(id=row.id, app=row.app, active=row.active)
+    release.created_at.FromDatetime(row.created_at)
+    if row.manifest:
+        release.manifest.json = row.manifest.decode()
+    return release

@@ -1,0 +1,83 @@
+"""Control's entry point."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from surerun.v1 import definitions_pb2, runs_pb2, tenants_pb2, usage_pb2
+from surerun_control.admission import Admissions
+from surerun_control.authority import AuthorityApi
+from surerun_control.changes import Changes
+from surerun_control.definitions import Definitions
+from surerun_control.http_face import serving_http
+from surerun_control.keys import Keys
+from surerun_control.run_list import RunList
+from surerun_control.runs import Runs
+from surerun_control.tenants import Tenants
+from surerun_control.traces import RunTelemetry
+from surerun_control.usage import UsageApi
+from surerun_internal.v1 import authority_pb2, bodies_pb2
+from surerun_kernel.database import Database
+from surerun_kernel.events.avro import Envelope
+from surerun_kernel.patience import every, persist
+from surerun_kernel.rpc.api import methods
+from surerun_kernel.rpc.server import PublicApi
+from surerun_kernel.service import Service, run_service
+from surerun_kernel.settings import Secret, ServiceSettings
+from surerun_kernel.topics import RUN_EVENTS
+
+MIGRATIONS = {"control": Path(__file__).parent / "sql"}
+
+
+class Settings(ServiceSettings):
+    http_listen: str = Field(description="the HTTP address, as host:port")
+    operator_key: Secret = Field(description="the key that creates tenants")
+    default_tenant_key: Secret | None = Field(None, description="creates the tenant `default` with this key")
+    runtime_address: str = Field(description="the runtime's gRPC address")
+    model_gateway_address: str = Field(description="the model gateway's gRPC address")
+    tool_gateway_address: str = Field(description="the tool gateway's gRPC address")
+
+
+async def start(service: Service[Settings]) -> None:
+    settings, database, log = service.settings, service.database, service.log
+    await service.prepare(MIGRATIONS)
+    runtime = service.link("runtime", settings.runtime_address)
+    model_gateway = service.link("model gateway", settings.model_gateway_address)
+    tool_gateway = service.link("tool gateway", settings.tool_gateway_address)
+
+    changes = Changes(database, log)
+    tenants = Tenants(database, changes)
+    keys = Keys(database, changes, settings.operator_key.get_secret_value())
+    admissions, run_list = Admissions(database, log), RunList(database)
+    definitions = Definitions(database, changes, {"Model": model_gateway, "Tool": tool_gateway})
+    public = PublicApi(
+        [
+            *methods(tenants_pb2, "TenantService", tenants),
+            *methods(tenants_pb2, "KeyService", keys),
+            *methods(definitions_pb2, "DefinitionService", definitions),
+            *methods(runs_pb2, "RunService", Runs(admissions, run_list, keys, runtime)),
+            *methods(usage_pb2, "UsageService", UsageApi(database, model_gateway)),
+        ],
+        keys.authenticate,
+    )
+    own_pool = Database(settings.database_url.get_secret_value(), service.name, size=2)
+    authority = AuthorityApi(await service.resources.enter_async_context(own_pool), log)
+    internal = [*methods(authority_pb2, "AuthorityService", authority), *methods(bodies_pb2, "BodyService", authority)]
+
+    if key := settings.default_tenant_key:
+        await persist(lambda: tenants.ensure("default", key.get_secret_value()))
+    telemetry = RunTelemetry(service.telemetry)
+
+    async def on_run_events(envelopes: list[Envelope]) -> None:
+        await run_list.on_run_events(envelopes)
+        telemetry.record(envelopes)
+
+    service.subscribe(RUN_EVENTS, on_run_events)
+    service.spawn(every(1, admissions.repeat_unrecorded))
+    grpc_port = int(settings.listen.rpartition(":")[2])
+    await service.resources.enter_async_context(serving_http(settings.http_listen, public, grpc_port))
+    await service.listen(internal, public)
+
+
+def main() -> None:
+    run_service("control", Settings, start)

@@ -1,0 +1,3 @@
+from surerun_model_gateway.main import main
+
+main()

@@ -1,0 +1,38 @@
+"""The model gateway's entry point."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+from surerun_internal.v1 import gateways_pb2
+from surerun_kernel import clock
+from surerun_kernel.gateway.base import Gateway, GatewaySettings
+from surerun_kernel.patience import every
+from surerun_kernel.rpc.api import methods
+from surerun_kernel.service import Service, run_service
+from surerun_kernel.topics import RUN_EVENTS
+from surerun_model_gateway.completions import Completions
+from surerun_model_gateway.providers.local import Local
+from surerun_model_gateway.providers.openai import OpenAI
+from surerun_model_gateway.store import SqlLedger
+
+MIGRATIONS = {"model-gateway": Path(__file__).parent / "sql"}
+
+
+async def start(service: Service[GatewaySettings]) -> None:
+    gateway = await Gateway.start(service, MIGRATIONS)
+    ledger = SqlLedger(service.database, service.log, gateway.lease.holder)
+    local = Local(gateway.http)
+    service.resources.push_async_callback(local.close)
+    completions = Completions(
+        gateway.authority, ledger, gateway.vault, {"openai": OpenAI(gateway.http), "local": local}, clock.now
+    )
+    service.before_stop(completions.drain)
+    service.subscribe(RUN_EVENTS, ledger.on_run_events)
+    service.spawn(every(2, ledger.sweep))
+    service.spawn(every(3600, ledger.expire_responses))
+    api = SimpleNamespace(complete=completions.complete, get_accounts=ledger.get_accounts)
+    await service.listen([*gateway.methods(), *methods(gateways_pb2, "ModelGatewayService", api)])
+
+
+def main() -> None:
+    run_service("model-gateway", GatewaySettings, start)

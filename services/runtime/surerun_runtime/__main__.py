@@ -1,0 +1,3 @@
+from surerun_runtime.main import main
+
+main()

@@ -1,0 +1,52 @@
+"""The runtime's entry point."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from surerun_internal.v1 import runtime_pb2
+from surerun_kernel import clock
+from surerun_kernel.authority import RemoteAuthority
+from surerun_kernel.rpc.api import methods
+from surerun_kernel.service import Service, run_service
+from surerun_kernel.settings import ServiceSettings
+from surerun_kernel.topics import RUN_COMMANDS
+from surerun_runtime.api import RuntimeApi
+from surerun_runtime.gateways import RemoteGateways
+from surerun_runtime.intake import Intake
+from surerun_runtime.ports import World
+from surerun_runtime.store import Store
+from surerun_runtime.worker import Worker
+
+MIGRATIONS = {"runtime": Path(__file__).parent / "sql"}
+
+
+class Settings(ServiceSettings):
+    control_address: str = Field(description="control's gRPC address")
+    model_gateway_address: str = Field(description="the model gateway's gRPC address")
+    tool_gateway_address: str = Field(description="the tool gateway's gRPC address")
+    advertise: str = Field("", description="where other replicas reach this one, if not at SURERUN_LISTEN")
+    capacity: int = Field(10_000, ge=1, description="the most runs that this replica drives at once")
+
+
+async def start(service: Service[Settings]) -> None:
+    settings = service.settings
+    await service.prepare(MIGRATIONS)
+    lease = await service.lease(settings.advertise or settings.listen)
+    control = service.link("control", settings.control_address)
+    gateways = RemoteGateways(
+        service.link("model gateway", settings.model_gateway_address),
+        service.link("tool gateway", settings.tool_gateway_address),
+    )
+    store = Store(service.database, service.log, lease.holder)
+    worker = Worker(store, World(gateways, RemoteAuthority(control), clock.now), settings.capacity)
+    service.resources.push_async_callback(worker.stop)
+    intake = Intake(worker, store, control)
+    api = RuntimeApi(worker, intake, store, lambda address: service.link("runtime", address))
+    service.spawn(worker.work())
+    service.subscribe(RUN_COMMANDS, intake.on_commands)
+    await service.listen(methods(runtime_pb2, "RuntimeService", api))
+
+
+def main() -> None:
+    run_service("runtime", Settings, start)

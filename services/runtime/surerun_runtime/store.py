@@ -1,0 +1,185 @@
+"""The runtime's SQL edge: runs, their logs and their mailboxes."""
+
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from psycopg.types.json import Jsonb
+
+from surerun_kernel.batching import Batcher
+from surerun_kernel.clock import SECOND
+from surerun_kernel.database import Database
+from surerun_kernel.definitions.values import format_money
+from surerun_kernel.errors import Fenced
+from surerun_kernel.events.chain import Entity, Event, Head
+from surerun_kernel.events.log import EventLog, Write
+from surerun_kernel.statuses import ENDED
+from surerun_kernel.topics import RUN_EVENTS
+from surerun_runtime.facts import Fact, Mail
+from surerun_runtime.state import RunState, fold
+
+
+class RunKey(NamedTuple):
+    tenant: str
+    run: str
+
+
+class Snapshot(NamedTuple):
+    last: Event
+    admitted_at: int
+    owner_address: str | None
+    """Of the other live replica that owns the run."""
+
+
+class SqlJournal:
+    """See `ports.Journal`. The first commit of an empty journal records the run."""
+
+    def __init__(self, store: "Store", key: RunKey, epoch: int, head: Head, mail_read: int = 0) -> None:
+        self.epoch = epoch
+        self.last: Event | None = None
+        """The last event that this journal has committed."""
+        self._store = store
+        self._key = key
+        self._entity: Entity | None = None
+        self._committed = self._head = head
+        self._mail_read = mail_read
+        self._staged: list[Event] = []
+
+    @property
+    def revision(self) -> int:
+        """Of the last event that is durable."""
+        return self._committed.revision
+
+    def stage(self, fact: Fact, state: RunState, now: int) -> None:
+        if self._entity is None:
+            self._entity = Entity(RUN_EVENTS, *self._key, subject=state.admission.subject)
+        payload = _payload(fact, state, self.epoch)
+        event = self._store.log.sealer.seal(self._entity, self._head, fact.operation, now, payload, fact.body)
+        self._head = event.head
+        self._staged.append(event)
+
+    async def commit(self) -> None:
+        if not self._staged:
+            return
+        tenant, run = self._key
+        payload = self._staged[-1].envelope["payload"]
+        change = {
+            "tenant": tenant,
+            "run": run,
+            "owner": self._store.worker,
+            "epoch": self.epoch,
+            "after": self._committed.revision,
+            "revision": self._head.revision,
+            "status": "ended" if payload["status"] in ENDED else payload["status"],
+            "wake_at": payload["retry_at"] / SECOND or None,
+            "mail_read": self._mail_read,
+        }
+        if not self._committed.revision:
+            change["admitted_at"] = self._staged[0].envelope["payload"]["started_at"]
+        if await self._store.log.commit(Write(f"{tenant}/{run}", change, self._staged, self._head.hash)) == "fenced":
+            raise Fenced(f"Run {run} has another owner.")
+        self._committed, self.last, self._staged = self._head, self._staged[-1], []
+
+    async def take_mail(self) -> list[Mail]:
+        rows = await self._store.database.fetch(
+            "SELECT kind, body FROM mailbox WHERE (tenant, run) = (%s, %s) AND number > %s ORDER BY number",
+            (*self._key, self._mail_read),
+        )
+        self._mail_read += len(rows)
+        return [Mail(*row) for row in rows]
+
+
+class Store:
+    def __init__(self, database: Database, log: EventLog, worker: str) -> None:
+        self.database = database
+        self.log = log
+        self.worker = worker
+        self._snapshots = Batcher(self._snapshot)
+
+    async def post(self, key: RunKey, mail_id: str, mail: Mail) -> None:
+        change = {"tenant": key.tenant, "run": key.run, "mail_id": mail_id, "mail_kind": mail.kind}
+        await self.log.commit(Write("/".join(key), change, data=mail.body))
+
+    async def claim(self, wanted: int) -> list[Any]:
+        return await self.database.fetch("SELECT * FROM claim_runs(%s, %s)", (self.worker, wanted))
+
+    async def with_mail(self) -> list[RunKey]:
+        rows = await self.database.fetch(
+            "SELECT tenant, run FROM runs WHERE owner = %s AND mail > mail_read", (self.worker,)
+        )
+        return [RunKey(*row) for row in rows]
+
+    async def release_all_but(self, kept: Iterable[RunKey], delay: float = 0) -> None:
+        await self.database.fetch(
+            "UPDATE runs SET owner = NULL, wake_at = now() + make_interval(secs => %s) WHERE (tenant, run) IN ("
+            " SELECT tenant, run FROM runs WHERE owner = %s AND tenant || '/' || run <> ALL (%s)"
+            " ORDER BY tenant, run FOR UPDATE)",
+            (delay, self.worker, ["/".join(key) for key in kept]),
+        )
+
+    async def events(self, key: RunKey, after: int = 0, limit: int | None = None) -> list[Event]:
+        return await self.log.read(Entity(RUN_EVENTS, *key), after=after, limit=limit)
+
+    async def replay(self, key: RunKey) -> RunState:
+        events = await self.events(key)
+        first = events[0].envelope["payload"]
+        state = RunState(*key, first["app"], first["release"])
+        for event in events:
+            fold(state, _fact(event))
+        return state
+
+    async def snapshot(self, key: RunKey) -> Snapshot | None:
+        row = await self._snapshots.submit(key)
+        if row.envelope is None:
+            return None
+        return Snapshot(await self.log.load(Entity(RUN_EVENTS, *key), row), row.admitted_at, row.address)
+
+    async def _snapshot(self, keys: list[RunKey]) -> list[Any]:
+        return await self.database.fetch(
+            """
+            SELECT found.* FROM jsonb_array_elements(%b) WITH ORDINALITY AS asked (key, place) LEFT JOIN LATERAL (
+                SELECT r.admitted_at, e.envelope, e.body, e.blob, e.subject, e.documents,
+                    (SELECT address FROM leases WHERE holder = r.owner AND holder <> %s AND expires_at > now())
+                FROM runs r, LATERAL (
+                    SELECT * FROM events WHERE (tenant, entity, topic, revision) = (r.tenant, r.run, %s, r.revision)
+                    LIMIT 1
+                ) e
+                WHERE (r.tenant, r.run) = (asked.key->>0, asked.key->>1) LIMIT 1
+            ) found ON true ORDER BY place
+            """,
+            (Jsonb([list(key) for key in keys]), self.worker, RUN_EVENTS.name),
+        )
+
+
+_COPIED = (
+    "step",
+    "attempt",
+    "name",
+    "code",
+    "commit_status",
+    "started_at",
+    "retry_at",
+    "input_tokens",
+    "output_tokens",
+)
+
+
+def _payload(fact: Fact, state: RunState, epoch: int) -> dict[str, Any]:
+    return {
+        "app": state.app,
+        "release": state.release,
+        "status": state.status,
+        "epoch": epoch,
+        "next_step": state.next_step,
+        "total_input_tokens": state.input_tokens,
+        "total_output_tokens": state.output_tokens,
+        "total_cost_usd": format_money(state.cost),
+        "cost_usd": format_money(fact.cost),
+        **{name: getattr(fact, name) for name in _COPIED},
+    }
+
+
+def _fact(event: Event) -> Fact:
+    payload = event.envelope["payload"]
+    copied = {name: payload[name] for name in _COPIED}
+    return Fact(event.envelope["operation"], event.body or b"", cost=Decimal(payload["cost_usd"]), **copied)

@@ -1,0 +1,166 @@
+"""Owns runs: records new ones, claims those that are due, and drives each until it ends or waits."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from surerun_kernel.clock import SECOND
+from surerun_kernel.errors import Fenced, Unavailable
+from surerun_kernel.events.avro import Envelope
+from surerun_kernel.events.chain import Head
+from surerun_kernel.patience import persist
+from surerun_runtime import facts
+from surerun_runtime.execution import Execution
+from surerun_runtime.facts import Fact
+from surerun_runtime.ports import World
+from surerun_runtime.state import RunState
+from surerun_runtime.store import RunKey, SqlJournal, Store
+from surerun_runtime.waiters import Waiters
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.4
+_LARGEST_CLAIM = 200
+_CRASH_PAUSE_SECONDS = 5
+
+
+@dataclass(slots=True)
+class Owned:
+    journal: SqlJournal
+    execution: Execution | None = None
+    """None while the log is being replayed."""
+    task: asyncio.Task[None] | None = None
+    has_mail: bool = False
+
+
+class Worker:
+    def __init__(self, store: Store, world: World, capacity: int) -> None:
+        self.owned: dict[RunKey, Owned] = {}
+        self.changes = Waiters()
+        """Notified of each commit and live token."""
+        self.releases = Waiters()
+        """Notified when the worker lets go of a run."""
+        self._store = store
+        self._world = world
+        self._capacity = capacity
+        self._due = asyncio.Event()
+        self._backlog = False
+        self._strays: float | None = None
+        """Set when the database may list runs as ours that nothing here drives: how long to rest them."""
+
+    async def record(self, key: RunKey, command: Envelope, admission: bytes) -> None:
+        """Makes the run durable here, unless it already is. With room to spare, the same commit claims it."""
+        claiming = not self._backlog and len(self.owned) < self._capacity
+        journal = SqlJournal(self._store, key, int(claiming), Head())
+        state = RunState(*key, command["payload"]["app"], command["payload"]["release"])
+        execution = Execution(state, journal, self._world, lambda: self.changes.notify(key))
+        execution.record(Fact(facts.QUEUED, admission, started_at=command["occurred_at"]))
+        if claiming:
+            execution.claim()
+        try:
+            await persist(journal.commit)
+        except Fenced:
+            return
+        if claiming:
+            self._own(key, Owned(journal, execution))
+        else:
+            self._backlog = True
+            self.nudge()
+
+    def nudge(self) -> None:
+        """A run may have become due."""
+        self._due.set()
+
+    def notice_mail(self, key: RunKey) -> None:
+        if (owned := self.owned.get(key)) is None:
+            self.nudge()
+        elif owned.execution:
+            owned.execution.notice_mail()
+        else:
+            owned.has_mail = True
+
+    async def work(self) -> None:
+        while True:
+            self._due.clear()
+            with suppress(Unavailable):
+                await self._tick()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._due.wait(), _TICK_SECONDS)
+
+    async def _tick(self) -> None:
+        if self._strays is not None:
+            await self._store.release_all_but(self.owned, self._strays)
+            self._strays = None
+        wanted = max(0, min(self._capacity - len(self.owned), _LARGEST_CLAIM))
+        try:
+            claims = await self._store.claim(wanted)
+        except Unavailable:
+            self._strays = 0  # the claim may have committed
+            raise
+        self._backlog = len(claims) == wanted
+        for claim in claims:
+            self._take(claim)
+        if len(claims) == _LARGEST_CLAIM:
+            self.nudge()
+        if self.owned:
+            for key in await self._store.with_mail():
+                self.notice_mail(key)
+
+    def _take(self, claim: Any) -> None:
+        key = RunKey(claim.tenant, claim.run)
+        journal = SqlJournal(self._store, key, claim.epoch, Head(claim.revision, claim.head), claim.mail_read)
+        self._own(key, Owned(journal, has_mail=claim.mail > claim.mail_read))
+
+    def _own(self, key: RunKey, owned: Owned) -> None:
+        if former := self.owned.get(key):
+            if former.journal.epoch > owned.journal.epoch:
+                return
+            if former.task:
+                former.task.cancel()
+        self.owned[key] = owned
+        owned.task = asyncio.create_task(self._drive(key, owned))
+
+    async def _drive(self, key: RunKey, owned: Owned) -> None:
+        try:
+            if owned.execution is None:
+                state = await persist(lambda: self._store.replay(key))
+                owned.execution = Execution(state, owned.journal, self._world, lambda: self.changes.notify(key))
+                owned.execution.claim()
+                if owned.has_mail:
+                    owned.execution.notice_mail()
+            await owned.execution.drive()
+            self._after_wait(owned)
+        except Fenced:
+            logger.info("run %s was taken over from epoch %d", key.run, owned.journal.epoch)
+            self._strays = self._strays or 0
+        except Exception:
+            logger.exception("run %s crashed its worker, and will be claimed again", key.run)
+            self._strays = _CRASH_PAUSE_SECONDS
+        finally:
+            if self.owned.get(key) is owned:
+                del self.owned[key]
+                self.releases.notify(key)
+                self.changes.notify(key)
+            if self._backlog:
+                self.nudge()
+
+    def _after_wait(self, owned: Owned) -> None:
+        """The tick would find the run when it is due, but up to a tick late."""
+        last = owned.journal.last
+        if last and last.envelope["operation"] == facts.WAITING:
+            seconds = (last.envelope["payload"]["retry_at"] - self._world.clock()) / SECOND
+            if owned.execution and owned.execution.has_mail:
+                self.nudge()
+            elif -1 < seconds < 10:
+                asyncio.get_running_loop().call_later(seconds + 0.002, self.nudge)
+
+    async def stop(self) -> None:
+        """Hands every run back, so that another worker need not wait for the lease to lapse."""
+        tasks = [owned.task for owned in self.owned.values() if owned.task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        with suppress(Unavailable, TimeoutError):
+            await asyncio.wait_for(self._store.release_all_but(()), 1)

@@ -1,0 +1,3 @@
+from surerun_tool_gateway.main import main
+
+main()

@@ -1,0 +1,28 @@
+"""The tool gateway's entry point."""
+
+from pathlib import Path
+
+from surerun_internal.v1 import gateways_pb2
+from surerun_kernel.gateway.base import Gateway, GatewaySettings
+from surerun_kernel.rpc.api import methods
+from surerun_kernel.service import Service, run_service
+from surerun_kernel.topics import RUN_EVENTS
+from surerun_tool_gateway.effects import Effects
+from surerun_tool_gateway.http_backend import HttpBackend
+from surerun_tool_gateway.pipeline import Pipeline
+from surerun_tool_gateway.store import SqlJournal
+
+MIGRATIONS = {"tool-gateway": Path(__file__).parent / "sql"}
+
+
+async def start(service: Service[GatewaySettings]) -> None:
+    gateway = await Gateway.start(service, MIGRATIONS)
+    journal = SqlJournal(service.database, service.log, gateway.lease.holder)
+    pipeline = Pipeline(gateway.authority, Effects(journal), gateway.fences.check, HttpBackend(gateway.http))
+    service.before_stop(pipeline.drain)
+    service.subscribe(RUN_EVENTS, journal.on_run_events)
+    await service.listen([*gateway.methods(), *methods(gateways_pb2, "ToolGatewayService", pipeline)])
+
+
+def main() -> None:
+    run_service("tool-gateway", GatewaySettings, start)
