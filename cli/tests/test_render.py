@@ -101,7 +101,7 @@ def test_a_trace_is_a_tree_that_shows_retries_and_takeovers(capsys):
         "├── 1 model fast error      +0.00 s   0 ms",
         "│     ! Silent. (timeout)",
         "├── takeover                +0.00 s  3.0 s",
-        "│     The run's worker was lost, and another went on from the last durable step.",
+        "│     ! The worker was lost, and another went on from the last durable step.",
         "└── 1 model fast attempt 2  +0.00 s  80 ms  1,200 in, 7 out  $0.0012",
         "      ← Hi there",
     ]

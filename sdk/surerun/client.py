@@ -93,6 +93,8 @@ class AsyncClient:
 
     async def get(self, id: str, wait: float = 0) -> Run:
         """The run as it is now, or after up to `wait` seconds if it has neither ended nor come to wait on a person."""
+        if not wait >= 0:
+            raise Invalid("`wait` is a number of seconds, from 0.")
         until = time.monotonic() + wait
         while True:
             held = max(0, min(until - time.monotonic(), _POLL_SECONDS))

@@ -6,6 +6,13 @@ from surerun_cli.render import text
 from surerun_cli.render.output import print_fields, print_json, print_table, say, status
 
 
+class _Dumper(yaml.SafeDumper):
+    """Shows a prompt of several lines as a block, the way its author wrote it."""
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
 @click.group()
 def releases() -> None:
     """List and show releases. A release pins an app with its model and tools, and never changes."""
@@ -37,4 +44,4 @@ def show(id: str, as_json: bool) -> None:
     print_fields(
         {"Release": release.id, "App": release.app, "State": state, "Created": text.moment(release.created_at)}
     )
-    say("\n" + yaml.safe_dump(release.manifest, sort_keys=False, allow_unicode=True).rstrip())
+    say("\n" + yaml.dump(release.manifest, Dumper=_Dumper, sort_keys=False, allow_unicode=True).rstrip())

@@ -21,6 +21,7 @@ class LiveRun:
         """What was printed of a model turn that is not durable yet."""
         self._drafting = (0, 0, 0)
         self._last_turn = ""
+        self._last_trouble = ""
         self._line_open = False
 
     def show(self, event: Record) -> None:
@@ -31,14 +32,14 @@ class LiveRun:
                 self._turn(event)
             case "model.failed":
                 self._supersede()
-                self.note(f"! model {event.name}, attempt {event.attempt}: {_trouble(event)}", "yellow")
+                self._trouble(event)
             case "run.claimed" if event.reason == "takeover":
                 self._supersede()
                 self.note("! The run's worker was lost, and another goes on from the last durable step.", "magenta")
             case "tool.completed" if not event.error:
                 self.note(f"← {event.name} {text.excerpt(event.content or '')} ({_took(event)})")
             case "tool.completed" | "tool.failed" | "tool.unknown":
-                self.note(f"! tool {event.name or 'call'}, attempt {event.attempt}: {_trouble(event)}", "yellow")
+                self._trouble(event)
             case "run.waiting" if event.status != "retry_wait":
                 self.note(f"The run waits for a person ({event.status}).", "yellow")
             case "run.succeeded" if event.content not in (None, self._last_turn):
@@ -46,7 +47,7 @@ class LiveRun:
                 say(text.content(event.content, indent=2))
 
     def finish(self, run: Run) -> None:
-        if run.error:
+        if run.error and text.problem(run.error) != self._last_trouble:
             self.note(text.problem(run.error), "red" if run.ended else "yellow")
         if run.status == "succeeded" and run.stop_reason in _CUT_SHORT:
             self.note(_CUT_SHORT[run.stop_reason], "yellow")
@@ -77,10 +78,14 @@ class LiveRun:
         for call in event.tool_calls:
             self.note(f"→ {text.excerpt(call.name, 64)} {text.excerpt(call.arguments)}")
 
+    def _trouble(self, event: Record) -> None:
+        self._last_trouble = text.excerpt(text.problem(event.error), 500)
+        self.note(f"! Step {event.step}, attempt {event.attempt}: {self._last_trouble}", "yellow")
+
     def _supersede(self) -> None:
         if self._draft:
             self._draft.clear()
-            self.note("! The text above is superseded: that attempt did not finish.", "yellow")
+            self.note("! The text above was cut off, and is superseded.", "yellow")
 
     def _write(self, piece: str) -> None:
         if shown := text.safe(piece):
@@ -94,7 +99,3 @@ class LiveRun:
 
 def _took(event: Record) -> str:
     return text.duration((event.occurred_at - (event.started_at or event.occurred_at)).total_seconds())
-
-
-def _trouble(event: Record) -> str:
-    return text.excerpt(text.problem(event.error), 300)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rich.console import Group
+from rich.table import Column, Table
 from rich.text import Text
 from rich.tree import Tree
 
@@ -55,18 +56,20 @@ def _figures(span: Record, run: Record) -> tuple[str, ...]:
     return offset, text.duration(span.duration_ms / 1000), text.tokens(span.usage), text.cost(span.usage)
 
 
-def _details(span: Record, full: bool) -> Iterator[Text]:
+def _details(span: Record, full: bool) -> Iterator[Table]:
     if span.kind == "takeover":
-        yield styled("  The run's worker was lost, and another went on from the last durable step.", "magenta")
+        yield _marked("!", "The worker was lost, and another went on from the last durable step.", "magenta")
     for mark, value in (("→", span.input), ("←", span.output)):
-        if value is None or value == "":
-            continue
-        if full:
-            yield styled(f"  {mark} " + text.content(value).replace("\n", "\n    "), "dim")
-        else:
-            line = styled(f"  {mark} {text.excerpt(value, 300)}", "dim")
-            line.no_wrap, line.overflow = True, "ellipsis"
-            yield line
+        if value is not None and value != "":
+            yield _marked(mark, text.content(value) if full else text.excerpt(value, 300), "dim", one_line=not full)
     if span.error and span.kind != "wait":  # a wait's error is that of the attempt before it
         message = text.problem(span.error)
-        yield styled(f"  ! {message if full else text.excerpt(message, 300)}", "red")
+        yield _marked("!", message if full else text.excerpt(message, 500), "red")
+
+
+def _marked(mark: str, message: str, style: str, *, one_line: bool = False) -> Table:
+    body = styled(message, style)
+    body.no_wrap, body.overflow = one_line, "ellipsis" if one_line else "fold"
+    grid = Table.grid(Column(min_width=4, no_wrap=True), Column())
+    grid.add_row(styled(f"  {mark}", style), body)
+    return grid
