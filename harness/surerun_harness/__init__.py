@@ -1,0 +1,1 @@
+"""What puts Surerun to the test: clusters of real processes, scripted backends, and drills."""

@@ -1,0 +1,1 @@
+"""Running stacks whose processes can be killed and paused."""

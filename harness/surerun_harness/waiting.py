@@ -1,0 +1,23 @@
+"""Waiting for a condition."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+Value = TypeVar("Value")
+
+
+async def eventually(probe: Callable[[], Value | Awaitable[Value]], what: str = "", *, seconds: float = 30) -> Value:
+    """The first true value of `probe`. Raises `TimeoutError`, which names `what` was waited for, after `seconds`."""
+    deadline, pause = time.monotonic() + seconds, 0.005
+    while True:
+        answer = probe()
+        value: Value = await answer if inspect.isawaitable(answer) else answer
+        if value:
+            return value
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Waited {seconds:g} s in vain for {what or 'a condition'}.")
+        await asyncio.sleep(pause)
+        pause = min(pause * 1.5, 0.05)
