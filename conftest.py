@@ -6,20 +6,30 @@ has its role, its schema and the kernel's tables there, in the embedded profile:
     async def test_something(postgres):
         async with Database(postgres.url("runtime"), "runtime") as database: ...
         psycopg.connect(postgres.admin_url)
+
+`kafka` is PostgreSQL, a broker and Debezium on Kafka Connect, without the services. The session shares it, so a test
+keeps to a tenant and a consumer group of its own. It has `url(service)`, `admin_url`, `bootstrap` and `options`, and
+`kill(name)` sends SIGKILL to `postgres`, `kafka` or `connect`, which then comes back.
 """
 
 import asyncio
 import secrets
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psycopg
 import pytest
 
+from surerun_cli.stack import java, services
 from surerun_cli.stack import postgres as postgres_server
 from surerun_cli.stack.children import Children
+from surerun_cli.stack.health import SERVING, health_of
 from surerun_cli.stack.home import Home
+from surerun_cli.stack.plan import Plan, Servers
 from surerun_cli.stack.ports import Claims
+from surerun_cli.stack.records import Record
+from surerun_cli.stack.supervisor import supervise
 from surerun_kernel.provisioning import Installation, provision
 
 
@@ -38,9 +48,9 @@ def new_database(tmp_path_factory):
         children.start(postgres_server.program(home, port, logical=True))
 
         @contextmanager
-        def new(*, kafka=False):
+        def new():
             name = f"test_{secrets.token_hex(6)}"
-            installation = Installation(postgres_server.admin_url(home, port, name), secrets.token_hex(), kafka)
+            installation = Installation(postgres_server.admin_url(home, port, name), secrets.token_hex())
             _finish(postgres_server.await_database(home, port, name))
             _finish(provision(installation))
             yield installation
@@ -60,3 +70,42 @@ def postgres(new_database):
 def module_postgres(new_database):
     with new_database() as installation:
         yield installation
+
+
+class KafkaServers:
+    def __init__(self, home, plan):
+        self.home, self.plan = home, plan
+        installation = services.installation_of(home, plan)
+        self.url, self.admin_url = installation.url, installation.admin_url
+        self.bootstrap, self.options = plan.kafka, services.kafka_options(plan)
+
+    def kill(self, name):
+        Record.read(self.home, name).process().kill()
+
+    def await_serving(self):
+        deadline = time.monotonic() + 120
+        for name in self.plan.processes:
+            while (health := health_of(self.home, self.plan, name)) != SERVING:
+                assert time.monotonic() < deadline, f"{name}: {health}. See {self.home.logs}."
+                time.sleep(0.25)
+
+
+@pytest.fixture(scope="session")
+def kafka(tmp_path_factory):
+    home = Home(tmp_path_factory.mktemp("kafka")).create()
+    postgres_server.install()
+    java.install()
+    loop = asyncio.new_event_loop()
+    with Claims() as claims, Children(home) as children, ThreadPoolExecutor(1) as thread:
+        ports = {name: claims.take_any() for name in ("postgres", "kafka", "kafka-controller", "connect")}
+        servers = KafkaServers(home, Plan("kafka", {}, ports, Servers()))
+        work = loop.create_task(supervise(home, servers.plan, children))
+        supervising = thread.submit(loop.run_until_complete, work)
+        try:
+            servers.await_serving()
+            yield servers
+        finally:
+            loop.call_soon_threadsafe(work.cancel)
+            with suppress(asyncio.CancelledError):
+                supervising.result()
+    loop.close()

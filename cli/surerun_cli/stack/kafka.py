@@ -88,7 +88,8 @@ def connect(home: Home, port: int, bootstrap: str, relay_password: str) -> Progr
     folder = _folder(home)
     network = {"bootstrap.servers": bootstrap, "listeners": f"http://{LOOPBACK}:{port}"}
     write_private(folder / "connect.properties", java.properties({**_CONNECT, **network}))
-    logging = [_QUIET.format("org.apache.kafka.clients"), _TELL.format("org.apache.kafka.connect.runtime.Connect")]
+    logging = [_QUIET.format("org.apache.kafka.clients"), _QUIET.format("io.debezium.relational.TableSchemaBuilder")]
+    logging.append(_TELL.format("org.apache.kafka.connect.runtime.Connect"))
     main = "org.apache.kafka.connect.cli.ConnectStandalone"
     return Program(
         "connect",

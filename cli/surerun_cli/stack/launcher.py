@@ -168,7 +168,7 @@ def _start(home: Home, options: Options, servers: Servers) -> Plan:
                 pass_fds=claims.descriptors,
                 start_new_session=True,
             )
-            Record.write(home, SUPERVISOR, supervisor.pid, Ending(stage=0, grace_seconds=40))
+            Record.write(home, SUPERVISOR, supervisor.pid, Ending(stage=0, grace_seconds=45))
     threading.Thread(target=supervisor.wait, daemon=True).start()  # or it would stay a zombie of a long-lived caller
     return plan
 

@@ -21,7 +21,7 @@ class Ending:
     stage: int = 1
     """Lower stages end first."""
     signal: int = signal.SIGTERM
-    grace_seconds: float = 5
+    grace_seconds: float = 8
     workplace: str = ""
     """PostgreSQL's backends each leave the process group. They are known by working in this folder."""
 

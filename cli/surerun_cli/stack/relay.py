@@ -35,10 +35,10 @@ _SETTINGS = {
     "errors.max.retries": "0",  # a retry would resume from Connect's offsets
     "slot.max.retries": "10",
     "slot.retry.delay.ms": "200",
-    "poll.interval.ms": "10",
+    "poll.interval.ms": "20",  # about what it adds to an event's way; halving it doubles the idle CPU
     "status.update.interval.ms": "1000",
     # The slot moves only with what it is sent, so an idle one would hold the write-ahead log for ever.
-    "heartbeat.interval.ms": "5000",
+    "heartbeat.interval.ms": "2000",
     "heartbeat.action.query": "SELECT pg_logical_emit_message(true, 'heartbeat', '')",
     "message.prefix.exclude.list": ".*",
     "topic.creation.default.replication.factor": "-1",

@@ -45,7 +45,8 @@ class EmbeddedBus:
         self._waking: asyncio.Task[None] | None = None
 
     async def consume(self, group: str, topic: Topic, deliver: Deliver) -> None:
-        await persist(lambda: self._follow(group, topic, deliver))
+        # An outage of the handler repeats one batch. Only one of the database goes back to the saved cursor.
+        await persist(lambda: self._follow(group, topic, lambda records: persist(lambda: deliver(records))))
 
     async def _follow(self, group: str, topic: Topic, deliver: Deliver) -> None:
         await self._await_outbox(topic)

@@ -88,14 +88,14 @@ class KafkaBus:
         with closing(self._consumer("schemas", {"enable.auto.commit": False})) as consumer:
             try:
                 partitions = consumer.list_topics(name, timeout=_SCHEMA_PATIENCE_SECONDS).topics[name].partitions
+                consumer.assign([TopicPartition(name, partition, OFFSET_BEGINNING) for partition in partitions])
+                deadline = time.monotonic() + _SCHEMA_PATIENCE_SECONDS
+                while time.monotonic() < deadline or not _has_read_all(consumer):
+                    for message in _receive(consumer):
+                        if message.key() == key:
+                            return message.value()
             except KafkaException as error:
                 raise Unavailable(f"Kafka cannot be reached: {error.args[0].str()}") from error
-            consumer.assign([TopicPartition(name, partition, OFFSET_BEGINNING) for partition in partitions])
-            deadline = time.monotonic() + _SCHEMA_PATIENCE_SECONDS
-            while time.monotonic() < deadline:
-                for message in _receive(consumer):
-                    if message.key() == key:
-                        return message.value()
         return None
 
     def wake(self, topic: Topic) -> None:
@@ -109,3 +109,10 @@ def _receive(consumer: Consumer) -> list[Message]:
     for error in filter(None, (message.error() for message in messages)):
         logger.warning("Kafka: %s", error.str())
     return [message for message in messages if not message.error()]
+
+
+def _has_read_all(consumer: Consumer) -> bool:
+    """Asks the broker, so that its silence is never taken for the end of the topic."""
+    places = consumer.position(consumer.assignment())
+    ends = [consumer.get_watermark_offsets(place, timeout=_SCHEMA_PATIENCE_SECONDS) for place in places]
+    return all(end and max(place.offset, end[0]) >= end[1] for place, end in zip(places, ends, strict=True))

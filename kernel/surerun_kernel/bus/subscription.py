@@ -50,7 +50,10 @@ class Subscription:
         if fingerprint in self._not_found:
             return
         if text := await self._bus.find_schema(self._topic, fingerprint):
-            self._codec.learn(text)
+            try:
+                self._codec.learn(text)
+            except Exception as error:  # fastavro raises whatever the damaged text leads it into
+                raise Unreadable(f"its writer schema {fingerprint} cannot be parsed: {error!r}") from error
         else:
             self._not_found[fingerprint] = True
 
