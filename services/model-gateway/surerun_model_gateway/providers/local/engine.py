@@ -112,6 +112,7 @@ def _command(supplies: Supplies, port: int) -> list[str]:
         "--port": port,
         "--ctx-size": _CONTEXT_TOKENS,
         "--threads": min(usable or 1, psutil.cpu_count(logical=False) or 8, 8),
+        "--parallel": 1,  # calls that ran together would share the context, and one could crowd out another
         "--cache-ram": 0,
     }
     switches = ["--jinja", "--offline", "--no-webui", "--no-slots"]

@@ -48,7 +48,13 @@ class Local:
             message = f"Model `{prompt.spec.name}`: {error}"
             raise ProviderError("provider_unreachable", message, retryable=True) from None
         binding = prompt.binding.model_copy(update={"base_url": address.base_url})
-        return await self._client.complete(replace(prompt, binding=binding, api_key=address.api_key), on_text)
+        try:
+            return await self._client.complete(replace(prompt, binding=binding, api_key=address.api_key), on_text)
+        except ProviderError as error:
+            if error.code in ("provider_unreachable", "stream_cut"):  # their usual remedies concern the network
+                remedy = "The next call starts it again; if this persists, check the free memory"
+                error.args = failure(prompt, error.code, "llama.cpp stopped", remedy).args
+            raise
 
     async def close(self) -> None:
         for engine in self._engines.values():

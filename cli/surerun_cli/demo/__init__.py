@@ -1,0 +1,1 @@
+"""`surerun demo`: two apps on a throw-away stack, one of which survives a crash."""
