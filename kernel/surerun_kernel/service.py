@@ -14,6 +14,7 @@ import uvloop
 from pydantic import ValidationError
 
 from surerun_kernel import logs, telemetry
+from surerun_kernel.bus import repeats
 from surerun_kernel.bus.abstract import Bus
 from surerun_kernel.bus.embedded import EmbeddedBus
 from surerun_kernel.bus.subscription import Handle, Subscription
@@ -72,6 +73,7 @@ class Service(Generic[Settings]):
                 raise
 
         await persist(attempt)
+        self.spawn(every(repeats.PRUNE_SECONDS, lambda: repeats.prune(self.database)))
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Runs `work` until the service stops. If it fails, the process ends, to be restarted in a known state."""
