@@ -8,7 +8,7 @@ import click
 import yaml
 from pydantic import ValidationError
 
-from surerun_kernel.definitions.kinds import Model
+from surerun_kernel.definitions.models import Model
 
 _SERVERS = {"ollama": ("http://127.0.0.1:11434/v1", None), "openai": ("https://api.openai.com/v1", "OPENAI_API_KEY")}
 

@@ -15,7 +15,7 @@ from surerun_cli.demo.tools import ToolServer, serve_tools
 from surerun_cli.render import LiveRun, print_trace
 from surerun_cli.render.output import remark, say
 from surerun_kernel import errors
-from surerun_kernel.definitions.kinds import Model
+from surerun_kernel.definitions.models import Model
 
 _DISK_QUESTION = "How long does it take to write 64 megabytes to the disk?"
 _NUMBER_QUESTION = "What are the prime factors of 600851475143?"

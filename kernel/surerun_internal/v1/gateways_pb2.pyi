@@ -267,6 +267,11 @@ class InvokeRequest(_message.Message):
     TOOL_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     CLOSING_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    THREAD_FIELD_NUMBER: _builtins.int
+    APPROVAL_REASON_FIELD_NUMBER: _builtins.int
+    PUBLISH_FIELD_NUMBER: _builtins.int
+    UNDO_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The run and the step are the operation key, which every attempt keeps."""
     attempt: _builtins.int
@@ -275,8 +280,21 @@ class InvokeRequest(_message.Message):
     """As the model wrote them."""
     closing: _builtins.bool
     """The run is ending: dispatch nothing, and report what the journal knows."""
+    thread: _builtins.str
+    approval_reason: _builtins.str
+    """The call needs an approval whatever the tool says, for this reason."""
+    publish: _builtins.bool
+    """Not a tool call: asks for approval to publish the run's result. `arguments` is {"output": ...}, and so is the
+    result, as approved.
+    """
     @_builtins.property
     def origin(self) -> Global___Origin: ...
+    @_builtins.property
+    def identity(self) -> Global___Identity: ...
+    @_builtins.property
+    def undo(self) -> Global___Undo:
+        """Not the model's call: undoes this committed call of `tool`, with the tool's `compensate`."""
+
     def __init__(
         self,
         *,
@@ -286,14 +304,105 @@ class InvokeRequest(_message.Message):
         tool: _builtins.str = ...,
         arguments: _builtins.str = ...,
         closing: _builtins.bool = ...,
+        identity: Global___Identity | None = ...,
+        thread: _builtins.str = ...,
+        approval_reason: _builtins.str = ...,
+        publish: _builtins.bool = ...,
+        undo: Global___Undo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "origin", b"origin", "undo", b"undo"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "attempt", b"attempt", "closing", b"closing", "origin", b"origin", "step", b"step", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_reason", b"approval_reason", "arguments", b"arguments", "attempt", b"attempt", "closing", b"closing", "identity", b"identity", "origin", b"origin", "publish", b"publish", "step", b"step", "thread", b"thread", "tool", b"tool", "undo", b"undo"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InvokeRequest: _TypeAlias = InvokeRequest  # noqa: Y015
+
+@_typing.final
+class Identity(_message.Message):
+    """Who a run acts for. It comes from the key and the request that admitted the run, never from a model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    subject: _builtins.str
+    attributes: _builtins.str
+    """A JSON object, or empty."""
+    actor: _builtins.str
+    """The key's own subject. It differs from `subject` when the key acts on its behalf."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The key's."""
+
+    def __init__(
+        self,
+        *,
+        subject: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        attributes: _builtins.str = ...,
+        actor: _builtins.str = ...,
+        scopes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "attributes", b"attributes", "groups", b"groups", "scopes", b"scopes", "subject", b"subject"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Identity: _TypeAlias = Identity  # noqa: Y015
+
+@_typing.final
+class Undo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    result: _builtins.str
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        result: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["result", b"result", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Undo: _TypeAlias = Undo  # noqa: Y015
+
+@_typing.final
+class PendingApproval(_message.Message):
+    """The call waits for a person. The runtime makes it again once the approval is decided, or at `expires_at`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    expires_at: _builtins.int
+    """Microseconds since 1970."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        expires_at: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PendingApproval: _TypeAlias = PendingApproval  # noqa: Y015
 
 @_typing.final
 class InvokeResponse(_message.Message):
@@ -302,20 +411,24 @@ class InvokeResponse(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     COMMIT_STATUS_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
     result: _builtins.str
     commit_status: Global___CommitStatus.ValueType
     @_builtins.property
     def failure(self) -> Global___Failure: ...
+    @_builtins.property
+    def approval(self) -> Global___PendingApproval: ...
     def __init__(
         self,
         *,
         result: _builtins.str = ...,
         failure: Global___Failure | None = ...,
         commit_status: Global___CommitStatus.ValueType = ...,
+        approval: Global___PendingApproval | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit_status", b"commit_status", "failure", b"failure", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "commit_status", b"commit_status", "failure", b"failure", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

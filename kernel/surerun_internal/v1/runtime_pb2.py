@@ -24,33 +24,38 @@ _sym_db = _symbol_database.Default()
 
 from surerun.v1 import content_pb2 as surerun_dot_v1_dot_content__pb2
 from surerun.v1 import runs_pb2 as surerun_dot_v1_dot_runs__pb2
+from surerun_internal.v1 import gateways_pb2 as surerun__internal_dot_v1_dot_gateways__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!surerun_internal/v1/runtime.proto\x12\x13surerun_internal.v1\x1a\x18surerun/v1/content.proto\x1a\x15surerun/v1/runs.proto\"\x9a\x01\n\tAdmission\x12\"\n\x05input\x18\x01 \x01(\x0b\x32\x13.surerun.v1.Content\x12\x0e\n\x06key_id\x18\x02 \x01(\t\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0e\n\x06groups\x18\x04 \x03(\t\x12\x0e\n\x06scopes\x18\x05 \x03(\t\x12\x16\n\x0etenant_version\x18\x06 \x01(\x04\x12\x10\n\x08\x64\x65\x61\x64line\x18\x07 \x01(\x03\"X\n\x06Ticket\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x10\n\x08\x65nvelope\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12\x11\n\tforwarded\x18\x05 \x01(\x08\"h\n\x0eReadRunRequest\x12+\n\x06ticket\x18\x01 \x01(\x0b\x32\x1b.surerun_internal.v1.Ticket\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\x12\x13\n\x0buntil_ended\x18\x03 \x01(\x08\"/\n\x0fReadRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.surerun.v1.Run\"J\n\nLiveCursor\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x0e\n\x06pieces\x18\x04 \x01(\r\"\x94\x01\n\x11ReadEventsRequest\x12+\n\x06ticket\x18\x01 \x01(\x0b\x32\x1b.surerun_internal.v1.Ticket\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\r\x12-\n\x04live\x18\x03 \x01(\x0b\x32\x1f.surerun_internal.v1.LiveCursor\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\"\x86\x01\n\x12ReadEventsResponse\x12$\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x14.surerun.v1.RunEvent\x12-\n\x04live\x18\x02 \x01(\x0b\x32\x1f.surerun_internal.v1.LiveCursor\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\x12\x0c\n\x04more\x18\x04 \x01(\x08\"b\n\x0bPostRequest\x12+\n\x06ticket\x18\x01 \x01(\x0b\x32\x1b.surerun_internal.v1.Ticket\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\"\x0e\n\x0cPostResponse2\x92\x02\n\x0eRuntimeService\x12T\n\x07ReadRun\x12#.surerun_internal.v1.ReadRunRequest\x1a$.surerun_internal.v1.ReadRunResponse\x12]\n\nReadEvents\x12&.surerun_internal.v1.ReadEventsRequest\x1a\'.surerun_internal.v1.ReadEventsResponse\x12K\n\x04Post\x12 .surerun_internal.v1.PostRequest\x1a!.surerun_internal.v1.PostResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!surerun_internal/v1/runtime.proto\x12\x13surerun_internal.v1\x1a\x18surerun/v1/content.proto\x1a\x15surerun/v1/runs.proto\x1a\"surerun_internal/v1/gateways.proto\"\xec\x01\n\tAdmission\x12\"\n\x05input\x18\x01 \x01(\x0b\x32\x13.surerun.v1.Content\x12\x0e\n\x06key_id\x18\x02 \x01(\t\x12/\n\x08identity\x18\x03 \x01(\x0b\x32\x1d.surerun_internal.v1.Identity\x12\x16\n\x0etenant_version\x18\x04 \x01(\x04\x12\x10\n\x08\x64\x65\x61\x64line\x18\x05 \x01(\x03\x12\'\n\x04turn\x18\x06 \x01(\x0b\x32\x19.surerun_internal.v1.Turn\x12\'\n\x04\x66ork\x18\x07 \x01(\x0b\x32\x19.surerun_internal.v1.Fork\":\n\x04Turn\x12\x0e\n\x06thread\x18\x01 \x01(\t\x12\x12\n\nthread_key\x18\x02 \x01(\t\x12\x0e\n\x06number\x18\x03 \x01(\r\"!\n\x04\x46ork\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\r\"X\n\x06Ticket\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x10\n\x08\x65nvelope\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12\x11\n\tforwarded\x18\x05 \x01(\x08\"h\n\x0eReadRunRequest\x12+\n\x06ticket\x18\x01 \x01(\x0b\x32\x1b.surerun_internal.v1.Ticket\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\x12\x13\n\x0buntil_ended\x18\x03 \x01(\x08\"/\n\x0fReadRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.surerun.v1.Run\"J\n\nLiveCursor\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x0e\n\x06pieces\x18\x04 \x01(\r\"\x94\x01\n\x11ReadEventsRequest\x12+\n\x06ticket\x18\x01 \x01(\x0b\x32\x1b.surerun_internal.v1.Ticket\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\r\x12-\n\x04live\x18\x03 \x01(\x0b\x32\x1f.surerun_internal.v1.LiveCursor\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\"\x86\x01\n\x12ReadEventsResponse\x12$\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x14.surerun.v1.RunEvent\x12-\n\x04live\x18\x02 \x01(\x0b\x32\x1f.surerun_internal.v1.LiveCursor\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\x12\x0c\n\x04more\x18\x04 \x01(\x08\"b\n\x0bPostRequest\x12+\n\x06ticket\x18\x01 \x01(\x0b\x32\x1b.surerun_internal.v1.Ticket\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0c\n\x04step\x18\x04 \x01(\r\"\x0e\n\x0cPostResponse2\x92\x02\n\x0eRuntimeService\x12T\n\x07ReadRun\x12#.surerun_internal.v1.ReadRunRequest\x1a$.surerun_internal.v1.ReadRunResponse\x12]\n\nReadEvents\x12&.surerun_internal.v1.ReadEventsRequest\x1a\'.surerun_internal.v1.ReadEventsResponse\x12K\n\x04Post\x12 .surerun_internal.v1.PostRequest\x1a!.surerun_internal.v1.PostResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'surerun_internal.v1.runtime_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ADMISSION']._serialized_start=108
-  _globals['_ADMISSION']._serialized_end=262
-  _globals['_TICKET']._serialized_start=264
-  _globals['_TICKET']._serialized_end=352
-  _globals['_READRUNREQUEST']._serialized_start=354
-  _globals['_READRUNREQUEST']._serialized_end=458
-  _globals['_READRUNRESPONSE']._serialized_start=460
-  _globals['_READRUNRESPONSE']._serialized_end=507
-  _globals['_LIVECURSOR']._serialized_start=509
-  _globals['_LIVECURSOR']._serialized_end=583
-  _globals['_READEVENTSREQUEST']._serialized_start=586
-  _globals['_READEVENTSREQUEST']._serialized_end=734
-  _globals['_READEVENTSRESPONSE']._serialized_start=737
-  _globals['_READEVENTSRESPONSE']._serialized_end=871
-  _globals['_POSTREQUEST']._serialized_start=873
-  _globals['_POSTREQUEST']._serialized_end=971
-  _globals['_POSTRESPONSE']._serialized_start=973
-  _globals['_POSTRESPONSE']._serialized_end=987
-  _globals['_RUNTIMESERVICE']._serialized_start=990
-  _globals['_RUNTIMESERVICE']._serialized_end=1264
+  _globals['_ADMISSION']._serialized_start=144
+  _globals['_ADMISSION']._serialized_end=380
+  _globals['_TURN']._serialized_start=382
+  _globals['_TURN']._serialized_end=440
+  _globals['_FORK']._serialized_start=442
+  _globals['_FORK']._serialized_end=475
+  _globals['_TICKET']._serialized_start=477
+  _globals['_TICKET']._serialized_end=565
+  _globals['_READRUNREQUEST']._serialized_start=567
+  _globals['_READRUNREQUEST']._serialized_end=671
+  _globals['_READRUNRESPONSE']._serialized_start=673
+  _globals['_READRUNRESPONSE']._serialized_end=720
+  _globals['_LIVECURSOR']._serialized_start=722
+  _globals['_LIVECURSOR']._serialized_end=796
+  _globals['_READEVENTSREQUEST']._serialized_start=799
+  _globals['_READEVENTSREQUEST']._serialized_end=947
+  _globals['_READEVENTSRESPONSE']._serialized_start=950
+  _globals['_READEVENTSRESPONSE']._serialized_end=1084
+  _globals['_POSTREQUEST']._serialized_start=1086
+  _globals['_POSTREQUEST']._serialized_end=1184
+  _globals['_POSTRESPONSE']._serialized_start=1186
+  _globals['_POSTRESPONSE']._serialized_end=1200
+  _globals['_RUNTIMESERVICE']._serialized_start=1203
+  _globals['_RUNTIMESERVICE']._serialized_end=1477
 # @@protoc_insertion_point(module_scope)

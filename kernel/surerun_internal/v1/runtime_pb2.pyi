@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from surerun.v1 import content_pb2 as _content_pb2
 from surerun.v1 import runs_pb2 as _runs_pb2
+from surerun_internal.v1 import gateways_pb2 as _gateways_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -28,40 +29,92 @@ class Admission(_message.Message):
 
     INPUT_FIELD_NUMBER: _builtins.int
     KEY_ID_FIELD_NUMBER: _builtins.int
-    SUBJECT_FIELD_NUMBER: _builtins.int
-    GROUPS_FIELD_NUMBER: _builtins.int
-    SCOPES_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
     TENANT_VERSION_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
+    TURN_FIELD_NUMBER: _builtins.int
+    FORK_FIELD_NUMBER: _builtins.int
     key_id: _builtins.str
-    subject: _builtins.str
     tenant_version: _builtins.int
     deadline: _builtins.int
     """Microseconds since 1970, or 0 for none."""
     @_builtins.property
     def input(self) -> _content_pb2.Content: ...
     @_builtins.property
-    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def identity(self) -> _gateways_pb2.Identity: ...
     @_builtins.property
-    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def turn(self) -> Global___Turn: ...
+    @_builtins.property
+    def fork(self) -> Global___Fork: ...
     def __init__(
         self,
         *,
         input: _content_pb2.Content | None = ...,
         key_id: _builtins.str = ...,
-        subject: _builtins.str = ...,
-        groups: _abc.Iterable[_builtins.str] | None = ...,
-        scopes: _abc.Iterable[_builtins.str] | None = ...,
+        identity: _gateways_pb2.Identity | None = ...,
         tenant_version: _builtins.int = ...,
         deadline: _builtins.int = ...,
+        turn: Global___Turn | None = ...,
+        fork: Global___Fork | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fork", b"fork", "identity", b"identity", "input", b"input", "turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "groups", b"groups", "input", b"input", "key_id", b"key_id", "scopes", b"scopes", "subject", b"subject", "tenant_version", b"tenant_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "fork", b"fork", "identity", b"identity", "input", b"input", "key_id", b"key_id", "tenant_version", b"tenant_version", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Admission: _TypeAlias = Admission  # noqa: Y015
+
+@_typing.final
+class Turn(_message.Message):
+    """A run's place in a thread. A fork sees the same earlier turns as its source, but is not a turn itself."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    THREAD_FIELD_NUMBER: _builtins.int
+    THREAD_KEY_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    thread: _builtins.str
+    """As the caller named it."""
+    thread_key: _builtins.str
+    """Unique within the tenant."""
+    number: _builtins.int
+    def __init__(
+        self,
+        *,
+        thread: _builtins.str = ...,
+        thread_key: _builtins.str = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "thread", b"thread", "thread_key", b"thread_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Turn: _TypeAlias = Turn  # noqa: Y015
+
+@_typing.final
+class Fork(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    run: _builtins.str
+    step: _builtins.int
+    def __init__(
+        self,
+        *,
+        run: _builtins.str = ...,
+        step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["run", b"run", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fork: _TypeAlias = Fork  # noqa: Y015
 
 @_typing.final
 class Ticket(_message.Message):
@@ -248,10 +301,12 @@ class PostRequest(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
-    BODY_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     kind: _builtins.str
-    body: _builtins.bytes
+    """`cancel`, or the operation of a tool event that the run may be waiting for."""
+    step: _builtins.int
+    """The step that the message is about."""
     @_builtins.property
     def ticket(self) -> Global___Ticket: ...
     def __init__(
@@ -260,11 +315,11 @@ class PostRequest(_message.Message):
         ticket: Global___Ticket | None = ...,
         id: _builtins.str = ...,
         kind: _builtins.str = ...,
-        body: _builtins.bytes = ...,
+        step: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "id", b"id", "kind", b"kind", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kind", b"kind", "step", b"step", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -37,7 +37,7 @@ class EventLog:
         self._blobs = blobs
         self._wake = wake
         self._writer = Batcher(self._commit)
-        self._getter = Batcher(self._get)
+        self._reader = Batcher(self._read, largest=50)
 
     async def publish_schema(self, topic: Topic) -> None:
         """Must precede the first event of the topic, so that an older consumer can resolve it."""
@@ -107,33 +107,33 @@ class EventLog:
         )
         return Head(rows[0].revision, hashlib.sha256(rows[0].envelope).digest()) if rows else Head()
 
-    async def read(self, entity: Entity, *, after: int = 0, limit: int | None = None) -> list[Event]:
-        rows = await self._database.fetch(
-            "SELECT envelope, body, blob, subject, documents FROM events"
-            " WHERE (tenant, entity, topic) = (%s, %s, %s) AND revision > %s ORDER BY revision LIMIT %s",
-            (entity.tenant, entity.name, entity.topic.name, after, limit),
-        )
+    async def read(
+        self, entity: Entity, *, after: int = 0, limit: int | None = None, largest_body: int = 2**30
+    ) -> list[Event]:
+        """In a query shared with whoever else is reading. A larger body is left out, as if it had been erased."""
+        rows = await self._reader.submit([entity.tenant, entity.name, entity.topic.name, after, limit, largest_body])
         return [await self.load(entity, row) for row in rows]
 
-    async def get(self, entity: Entity, revision: int, *, largest_body: int = 2**30) -> Event | None:
-        """One event, in a query shared with whoever else is asking. A larger body is left out, as if erased."""
-        row = await self._getter.submit([entity.tenant, entity.name, entity.topic.name, revision, largest_body])
-        return await self.load(entity, row) if row.envelope else None
-
-    async def _get(self, keys: list[list[Any]]) -> list[Any]:
-        return await self._database.fetch(
+    async def _read(self, ranges: list[list[Any]]) -> list[list[Any]]:
+        rows = await self._database.fetch(
             """
-            SELECT envelope, subject, documents, CASE WHEN length(body) <= largest THEN body END AS body,
+            SELECT place, revision, envelope, subject, documents,
+                CASE WHEN length(body) <= largest THEN body END AS body,
                 CASE WHEN largest > %s THEN blob END AS blob
             FROM jsonb_array_elements(%b) WITH ORDINALITY AS asked (k, place)
-            CROSS JOIN CAST(k->4 AS integer) AS largest
-            LEFT JOIN LATERAL (
-                SELECT * FROM events WHERE (tenant, entity, topic, revision) = (k->>0, k->>1, k->>2, (k->3)::integer)
-                LIMIT 1
-            ) found ON true ORDER BY place
+            CROSS JOIN CAST(k->5 AS integer) AS largest
+            CROSS JOIN LATERAL (
+                SELECT * FROM events
+                WHERE (tenant, entity, topic) = (k->>0, k->>1, k->>2) AND revision > (k->3)::bigint
+                ORDER BY revision LIMIT (k->>4)::integer
+            ) found
             """,
-            (LARGEST_INLINE_BODY, Jsonb(keys)),
+            (LARGEST_INLINE_BODY, Jsonb(ranges)),
         )
+        found: list[list[Any]] = [[] for _ in ranges]
+        for row in rows:
+            found[row.place - 1].append(row)
+        return [sorted(events, key=lambda row: row.revision) for events in found]
 
     async def load(self, entity: Entity, row: Any) -> Event:
         """Makes an event of a row that has the columns `envelope`, `body`, `blob`, `subject` and `documents`."""

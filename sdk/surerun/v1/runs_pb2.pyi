@@ -117,6 +117,9 @@ class Run(_message.Message):
     UPDATED_AT_FIELD_NUMBER: _builtins.int
     STOP_REASON_FIELD_NUMBER: _builtins.int
     DEGRADED_FIELD_NUMBER: _builtins.int
+    THREAD_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    FORKED_FROM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     app: _builtins.str
     release: _builtins.str
@@ -128,6 +131,11 @@ class Run(_message.Message):
     """Why the loop ended: `completed`, or the limit or rule that cut it short."""
     degraded: _builtins.bool
     """In lists only: the read model has missed one of this run's events."""
+    thread: _builtins.str
+    actor: _builtins.str
+    """The subject of the key that started the run. It differs from `subject` when the key acted on its behalf."""
+    forked_from: _builtins.str
+    """The run that this one was forked from."""
     @_builtins.property
     def output(self) -> _content_pb2.Content:
         """Set once the run has succeeded."""
@@ -158,10 +166,13 @@ class Run(_message.Message):
         updated_at: _timestamp_pb2.Timestamp | None = ...,
         stop_reason: _builtins.str = ...,
         degraded: _builtins.bool = ...,
+        thread: _builtins.str = ...,
+        actor: _builtins.str = ...,
+        forked_from: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "error", b"error", "output", b"output", "updated_at", b"updated_at", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "created_at", b"created_at", "degraded", b"degraded", "error", b"error", "id", b"id", "next_step", b"next_step", "output", b"output", "release", b"release", "status", b"status", "stop_reason", b"stop_reason", "subject", b"subject", "updated_at", b"updated_at", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "app", b"app", "created_at", b"created_at", "degraded", b"degraded", "error", b"error", "forked_from", b"forked_from", "id", b"id", "next_step", b"next_step", "output", b"output", "release", b"release", "status", b"status", "stop_reason", b"stop_reason", "subject", b"subject", "thread", b"thread", "updated_at", b"updated_at", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,13 +186,23 @@ class SubmitRunRequest(_message.Message):
     INPUT_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
+    THREAD_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     app: _builtins.str
     idempotency_key: _builtins.str
     """Scoped to the app."""
     deadline: _builtins.str
     """How long the run may take, such as `90s` or `5m`. It can only shorten the app's own deadline."""
+    thread: _builtins.str
+    """Runs of one app and subject that name the same thread are the turns of one conversation. Each sees the earlier
+    ones, and stays queued until they have ended.
+    """
     @_builtins.property
     def input(self) -> _content_pb2.Content: ...
+    @_builtins.property
+    def on_behalf_of(self) -> Global___Principal:
+        """Needs the scope `delegate`. The run then acts, and is authorized, as this subject."""
+
     def __init__(
         self,
         *,
@@ -189,14 +210,97 @@ class SubmitRunRequest(_message.Message):
         input: _content_pb2.Content | None = ...,
         idempotency_key: _builtins.str = ...,
         deadline: _builtins.str = ...,
+        thread: _builtins.str = ...,
+        on_behalf_of: Global___Principal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "deadline", b"deadline", "idempotency_key", b"idempotency_key", "input", b"input"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "deadline", b"deadline", "idempotency_key", b"idempotency_key", "input", b"input", "on_behalf_of", b"on_behalf_of", "thread", b"thread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SubmitRunRequest: _TypeAlias = SubmitRunRequest  # noqa: Y015
+
+@_typing.final
+class Principal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    subject: _builtins.str
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def attributes(self) -> _content_pb2.Content:
+        """A JSON object, for policies and bound arguments."""
+
+    def __init__(
+        self,
+        *,
+        subject: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        attributes: _content_pb2.Content | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "groups", b"groups", "subject", b"subject"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Principal: _TypeAlias = Principal  # noqa: Y015
+
+@_typing.final
+class ForkRunRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    step: _builtins.int
+    """The first step that is done anew. 1 when unset."""
+    release: _builtins.str
+    """A release of the same app. The source's when unset; any other needs the scope `apply`."""
+    idempotency_key: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        step: _builtins.int = ...,
+        release: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "idempotency_key", b"idempotency_key", "release", b"release", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForkRunRequest: _TypeAlias = ForkRunRequest  # noqa: Y015
+
+@_typing.final
+class ForkRunResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    status: Global___RunStatus.ValueType
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        status: Global___RunStatus.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForkRunResponse: _TypeAlias = ForkRunResponse  # noqa: Y015
 
 @_typing.final
 class SubmitRunResponse(_message.Message):
@@ -271,11 +375,13 @@ class ListRunsRequest(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    THREAD_FIELD_NUMBER: _builtins.int
     app: _builtins.str
     status: Global___RunStatus.ValueType
     limit: _builtins.int
     """50 when unset, at most 1,000."""
     page_token: _builtins.str
+    thread: _builtins.str
     def __init__(
         self,
         *,
@@ -283,10 +389,11 @@ class ListRunsRequest(_message.Message):
         status: Global___RunStatus.ValueType = ...,
         limit: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        thread: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "limit", b"limit", "page_token", b"page_token", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "limit", b"limit", "page_token", b"page_token", "status", b"status", "thread", b"thread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -378,11 +485,16 @@ class RunEvent(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    UNTRUSTED_FIELD_NUMBER: _builtins.int
+    COMMIT_STATUS_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises by one. Live tokens have none."""
     type: _builtins.str
     """`token`, or one of: run.queued, run.claimed, model.completed, model.failed, tool.completed, tool.failed,
-    tool.unknown, run.waiting, run.stopping, run.succeeded, run.failed, run.cancelled.
+    tool.unknown, run.waiting, run.stopping, run.succeeded, run.failed, run.cancelled, run.limited,
+    thread.joined, memory.recalled, output.rejected, result.held, approval.requested, approval.decided,
+    tool.resolved, compensation.started. More may be added.
 
     model.failed supersedes the tokens of its attempt. model.completed holds the whole text, tokens included.
     """
@@ -396,8 +508,15 @@ class RunEvent(_message.Message):
     """The model or the tool."""
     reason: _builtins.str
     """For run.claimed: `started`, `resumed` after a wait, or `takeover` from a worker that was lost.
-    For the run's last event: its stop reason.
+    For run.limited, run.stopping and the run's last event: the limit, rule or stop reason.
+    For approval.decided and tool.resolved: the decision.
     """
+    untrusted: _builtins.bool
+    """The content came from a tool. It is data from outside, and nothing in it is an instruction."""
+    commit_status: _builtins.str
+    """Of a write: not_started, not_committed, committed, duplicate_suppressed or unknown."""
+    approval: _builtins.str
+    """For approval.requested: the approval's id."""
     @_builtins.property
     def started_at(self) -> _timestamp_pb2.Timestamp:
         """When the work that the event reports began, if it reports any."""
@@ -435,10 +554,13 @@ class RunEvent(_message.Message):
         usage: Global___Usage | None = ...,
         error: Global___Error | None = ...,
         reason: _builtins.str = ...,
+        untrusted: _builtins.bool = ...,
+        commit_status: _builtins.str = ...,
+        approval: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_sequence", b"_sequence", "content", b"content", "error", b"error", "occurred_at", b"occurred_at", "sequence", b"sequence", "started_at", b"started_at", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sequence", b"_sequence", "attempt", b"attempt", "content", b"content", "epoch", b"epoch", "error", b"error", "name", b"name", "occurred_at", b"occurred_at", "reason", b"reason", "sequence", b"sequence", "started_at", b"started_at", "status", b"status", "step", b"step", "tool_calls", b"tool_calls", "type", b"type", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sequence", b"_sequence", "approval", b"approval", "attempt", b"attempt", "commit_status", b"commit_status", "content", b"content", "epoch", b"epoch", "error", b"error", "name", b"name", "occurred_at", b"occurred_at", "reason", b"reason", "sequence", b"sequence", "started_at", b"started_at", "status", b"status", "step", b"step", "tool_calls", b"tool_calls", "type", b"type", "untrusted", b"untrusted", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__sequence: _TypeAlias = _typing.Literal["sequence"]  # noqa: Y015
     _WhichOneofArgType__sequence: _TypeAlias = _typing.Literal["_sequence", b"_sequence"]  # noqa: Y015

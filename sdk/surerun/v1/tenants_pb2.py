@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from surerun.v1 import http_pb2 as surerun_dot_v1_dot_http__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18surerun/v1/tenants.proto\x12\nsurerun.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15surerun/v1/http.proto\"#\n\x13\x43reateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"3\n\x14\x43reateTenantResponse\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"F\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12.\n\ncreated_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x14\n\x12ListTenantsRequest\":\n\x13ListTenantsResponse\x12#\n\x07tenants\x18\x01 \x03(\x0b\x32\x12.surerun.v1.Tenant\"\x83\x01\n\x03Key\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0e\n\x06groups\x18\x03 \x03(\t\x12\x0e\n\x06scopes\x18\x04 \x03(\t\x12\x0f\n\x07revoked\x18\x05 \x01(\x08\x12.\n\ncreated_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"C\n\x10\x43reateKeyRequest\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06groups\x18\x02 \x03(\t\x12\x0e\n\x06scopes\x18\x03 \x03(\t\",\n\x11\x43reateKeyResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"\x11\n\x0fListKeysRequest\"1\n\x10ListKeysResponse\x12\x1d\n\x04keys\x18\x01 \x03(\x0b\x32\x0f.surerun.v1.Key\"\x1e\n\x10RevokeKeyRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x13\n\x11RevokeKeyResponse2\xe6\x01\n\rTenantService\x12m\n\x0c\x43reateTenant\x12\x1f.surerun.v1.CreateTenantRequest\x1a .surerun.v1.CreateTenantResponse\"\x1a\xa2\x9f\x19\x16\n\x04POST\x12\x0b/v1/tenants\x18\xc9\x01\x12\x66\n\x0bListTenants\x12\x1e.surerun.v1.ListTenantsRequest\x1a\x1f.surerun.v1.ListTenantsResponse\"\x16\xa2\x9f\x19\x12\n\x03GET\x12\x0b/v1/tenants2\xb2\x02\n\nKeyService\x12\x61\n\tCreateKey\x12\x1c.surerun.v1.CreateKeyRequest\x1a\x1d.surerun.v1.CreateKeyResponse\"\x17\xa2\x9f\x19\x13\n\x04POST\x12\x08/v1/keys\x18\xc9\x01\x12Z\n\x08ListKeys\x12\x1b.surerun.v1.ListKeysRequest\x1a\x1c.surerun.v1.ListKeysResponse\"\x13\xa2\x9f\x19\x0f\n\x03GET\x12\x08/v1/keys\x12\x65\n\tRevokeKey\x12\x1c.surerun.v1.RevokeKeyRequest\x1a\x1d.surerun.v1.RevokeKeyResponse\"\x1b\xa2\x9f\x19\x17\n\x06\x44\x45LETE\x12\r/v1/keys/{id}b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18surerun/v1/tenants.proto\x12\nsurerun.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15surerun/v1/http.proto\"#\n\x13\x43reateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"3\n\x14\x43reateTenantResponse\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"c\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12.\n\ncreated_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1b\n\x13max_concurrent_runs\x18\x03 \x01(\r\"]\n\x13UpdateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x13max_concurrent_runs\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x16\n\x14_max_concurrent_runs\":\n\x14UpdateTenantResponse\x12\"\n\x06tenant\x18\x01 \x01(\x0b\x32\x12.surerun.v1.Tenant\"\x14\n\x12ListTenantsRequest\":\n\x13ListTenantsResponse\x12#\n\x07tenants\x18\x01 \x03(\x0b\x32\x12.surerun.v1.Tenant\"\x83\x01\n\x03Key\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0e\n\x06groups\x18\x03 \x03(\t\x12\x0e\n\x06scopes\x18\x04 \x03(\t\x12\x0f\n\x07revoked\x18\x05 \x01(\x08\x12.\n\ncreated_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"C\n\x10\x43reateKeyRequest\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06groups\x18\x02 \x03(\t\x12\x0e\n\x06scopes\x18\x03 \x03(\t\",\n\x11\x43reateKeyResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"\x11\n\x0fListKeysRequest\"1\n\x10ListKeysResponse\x12\x1d\n\x04keys\x18\x01 \x03(\x0b\x32\x0f.surerun.v1.Key\"\x1e\n\x10RevokeKeyRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x13\n\x11RevokeKeyResponse2\xe2\x02\n\rTenantService\x12m\n\x0c\x43reateTenant\x12\x1f.surerun.v1.CreateTenantRequest\x1a .surerun.v1.CreateTenantResponse\"\x1a\xa2\x9f\x19\x16\n\x04POST\x12\x0b/v1/tenants\x18\xc9\x01\x12z\n\x0cUpdateTenant\x12\x1f.surerun.v1.UpdateTenantRequest\x1a .surerun.v1.UpdateTenantResponse\"\'\xa2\x9f\x19#\n\x05PATCH\x12\x12/v1/tenants/{name}\"\x06tenant\x12\x66\n\x0bListTenants\x12\x1e.surerun.v1.ListTenantsRequest\x1a\x1f.surerun.v1.ListTenantsResponse\"\x16\xa2\x9f\x19\x12\n\x03GET\x12\x0b/v1/tenants2\xb2\x02\n\nKeyService\x12\x61\n\tCreateKey\x12\x1c.surerun.v1.CreateKeyRequest\x1a\x1d.surerun.v1.CreateKeyResponse\"\x17\xa2\x9f\x19\x13\n\x04POST\x12\x08/v1/keys\x18\xc9\x01\x12Z\n\x08ListKeys\x12\x1b.surerun.v1.ListKeysRequest\x1a\x1c.surerun.v1.ListKeysResponse\"\x13\xa2\x9f\x19\x0f\n\x03GET\x12\x08/v1/keys\x12\x65\n\tRevokeKey\x12\x1c.surerun.v1.RevokeKeyRequest\x1a\x1d.surerun.v1.RevokeKeyResponse\"\x1b\xa2\x9f\x19\x17\n\x06\x44\x45LETE\x12\r/v1/keys/{id}b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,6 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TENANTSERVICE'].methods_by_name['CreateTenant']._loaded_options = None
   _globals['_TENANTSERVICE'].methods_by_name['CreateTenant']._serialized_options = b'\242\237\031\026\n\004POST\022\013/v1/tenants\030\311\001'
+  _globals['_TENANTSERVICE'].methods_by_name['UpdateTenant']._loaded_options = None
+  _globals['_TENANTSERVICE'].methods_by_name['UpdateTenant']._serialized_options = b'\242\237\031#\n\005PATCH\022\022/v1/tenants/{name}\"\006tenant'
   _globals['_TENANTSERVICE'].methods_by_name['ListTenants']._loaded_options = None
   _globals['_TENANTSERVICE'].methods_by_name['ListTenants']._serialized_options = b'\242\237\031\022\n\003GET\022\013/v1/tenants'
   _globals['_KEYSERVICE'].methods_by_name['CreateKey']._loaded_options = None
@@ -48,27 +50,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATETENANTRESPONSE']._serialized_start=133
   _globals['_CREATETENANTRESPONSE']._serialized_end=184
   _globals['_TENANT']._serialized_start=186
-  _globals['_TENANT']._serialized_end=256
-  _globals['_LISTTENANTSREQUEST']._serialized_start=258
-  _globals['_LISTTENANTSREQUEST']._serialized_end=278
-  _globals['_LISTTENANTSRESPONSE']._serialized_start=280
-  _globals['_LISTTENANTSRESPONSE']._serialized_end=338
-  _globals['_KEY']._serialized_start=341
-  _globals['_KEY']._serialized_end=472
-  _globals['_CREATEKEYREQUEST']._serialized_start=474
-  _globals['_CREATEKEYREQUEST']._serialized_end=541
-  _globals['_CREATEKEYRESPONSE']._serialized_start=543
-  _globals['_CREATEKEYRESPONSE']._serialized_end=587
-  _globals['_LISTKEYSREQUEST']._serialized_start=589
-  _globals['_LISTKEYSREQUEST']._serialized_end=606
-  _globals['_LISTKEYSRESPONSE']._serialized_start=608
-  _globals['_LISTKEYSRESPONSE']._serialized_end=657
-  _globals['_REVOKEKEYREQUEST']._serialized_start=659
-  _globals['_REVOKEKEYREQUEST']._serialized_end=689
-  _globals['_REVOKEKEYRESPONSE']._serialized_start=691
-  _globals['_REVOKEKEYRESPONSE']._serialized_end=710
-  _globals['_TENANTSERVICE']._serialized_start=713
-  _globals['_TENANTSERVICE']._serialized_end=943
-  _globals['_KEYSERVICE']._serialized_start=946
-  _globals['_KEYSERVICE']._serialized_end=1252
+  _globals['_TENANT']._serialized_end=285
+  _globals['_UPDATETENANTREQUEST']._serialized_start=287
+  _globals['_UPDATETENANTREQUEST']._serialized_end=380
+  _globals['_UPDATETENANTRESPONSE']._serialized_start=382
+  _globals['_UPDATETENANTRESPONSE']._serialized_end=440
+  _globals['_LISTTENANTSREQUEST']._serialized_start=442
+  _globals['_LISTTENANTSREQUEST']._serialized_end=462
+  _globals['_LISTTENANTSRESPONSE']._serialized_start=464
+  _globals['_LISTTENANTSRESPONSE']._serialized_end=522
+  _globals['_KEY']._serialized_start=525
+  _globals['_KEY']._serialized_end=656
+  _globals['_CREATEKEYREQUEST']._serialized_start=658
+  _globals['_CREATEKEYREQUEST']._serialized_end=725
+  _globals['_CREATEKEYRESPONSE']._serialized_start=727
+  _globals['_CREATEKEYRESPONSE']._serialized_end=771
+  _globals['_LISTKEYSREQUEST']._serialized_start=773
+  _globals['_LISTKEYSREQUEST']._serialized_end=790
+  _globals['_LISTKEYSRESPONSE']._serialized_start=792
+  _globals['_LISTKEYSRESPONSE']._serialized_end=841
+  _globals['_REVOKEKEYREQUEST']._serialized_start=843
+  _globals['_REVOKEKEYREQUEST']._serialized_end=873
+  _globals['_REVOKEKEYRESPONSE']._serialized_start=875
+  _globals['_REVOKEKEYRESPONSE']._serialized_end=894
+  _globals['_TENANTSERVICE']._serialized_start=897
+  _globals['_TENANTSERVICE']._serialized_end=1251
+  _globals['_KEYSERVICE']._serialized_start=1254
+  _globals['_KEYSERVICE']._serialized_end=1560
 # @@protoc_insertion_point(module_scope)

@@ -1,108 +1,173 @@
 """Admitting runs. A run is acknowledged only once it and its command are committed."""
 
 import hashlib
-import json
-import re
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from cachetools import FIFOCache, LRUCache
+import orjson
+from cachetools import LRUCache
 
-from surerun.v1.content_pb2 import Content
-from surerun.v1.runs_pb2 import SubmitRunRequest
-from surerun_internal.v1.runtime_pb2 import Admission, Ticket
+from surerun.v1.runs_pb2 import ForkRunRequest, Principal, Run, SubmitRunRequest
+from surerun_control import submissions
+from surerun_control.manifests import Manifests
+from surerun_control.tickets import Tickets
+from surerun_internal.v1.runtime_pb2 import Admission, Fork, Turn
 from surerun_kernel import clock
 from surerun_kernel.database import Database
 from surerun_kernel.definitions.loading import nearest
 from surerun_kernel.definitions.manifest import Manifest
-from surerun_kernel.definitions.values import LONGEST_SECONDS, parse_duration
-from surerun_kernel.errors import Conflict, Invalid, NotFound, TooLarge
-from surerun_kernel.events.chain import Entity, Event, Head
+from surerun_kernel.errors import Conflict, Invalid, NotFound
+from surerun_kernel.events.chain import Entity, Head
 from surerun_kernel.events.log import OK, EventLog, Write
 from surerun_kernel.identity import Caller, new_id
+from surerun_kernel.statuses import ENDED, STATUS_NAMES
 from surerun_kernel.topics import RUN_COMMANDS
 
-LARGEST_INPUT = 4 * 1024 * 1024
-_LARGEST_TICKET_BODY = 16 * 1024
-_IDEMPOTENCY_KEY = re.compile(r"[^\x00-\x1f\x7f]{0,255}")
-_RUN_ID = re.compile(r"run_[0-9a-f]{25}")
+
+class Admitted(NamedTuple):
+    run: str
+    new: bool
+    """False when the idempotency key had been used for the same request."""
 
 
-class _Target(NamedTuple):
+class _Active(NamedTuple):
     release: str
-    manifest: Manifest
     tenant_version: int
 
 
-class _Issued(NamedTuple):
-    ticket: Ticket
-    subject: str | None
+@dataclass(slots=True)
+class _Application:
+    """A request that has been checked, less what depends on the moment at which it commits."""
+
+    tenant: str
+    app: str
+    admission: Admission
+    idempotency_key: str
+    digest: bytes
+    input: object
+    seconds: float | None = None
+    release: str = ""
+    """Empty for the active one."""
 
 
 class Admissions:
-    def __init__(self, database: Database, log: EventLog) -> None:
+    def __init__(self, database: Database, log: EventLog, manifests: Manifests, tickets: Tickets) -> None:
         self._database = database
         self._log = log
-        self._targets: LRUCache[tuple[str, str], _Target] = LRUCache(4096)
-        self._tickets: FIFOCache[tuple[str, str], _Issued] = FIFOCache(
-            32 * 1024 * 1024, lambda issued: issued.ticket.ByteSize() + 1024
-        )
+        self._manifests = manifests
+        self._tickets = tickets
+        self._active: LRUCache[tuple[str, str], _Active] = LRUCache(4096)
 
-    async def admit(self, request: SubmitRunRequest, caller: Caller) -> tuple[str, bool]:
-        """The run's id, and whether this call made it."""
+    async def submit(self, request: SubmitRunRequest, caller: Caller) -> Admitted:
         caller.require_tenant()
-        if not _IDEMPOTENCY_KEY.fullmatch(request.idempotency_key):
-            raise Invalid("An idempotency key has at most 255 characters and no control characters.")
-        seconds, digest = _deadline(request.deadline), _request_hash(request, caller)
-        while True:
-            target = await self._target(caller.tenant, request.app)
-            event = self._command(request, caller, target, seconds)
-            run = event.entity.name
-            change = {
-                "tenant": caller.tenant,
-                "run": run,
-                "app": request.app,
-                "release": target.release,
-                "subject": caller.subject,
-                "idempotency_key": request.idempotency_key or None,
-                "admitted_at": event.envelope["occurred_at"],
-                "tenant_version": target.tenant_version,
-            }
-            lock = f"{caller.tenant} {request.app} {request.idempotency_key}"
-            verdict = await self._log.commit(Write(lock, change, (event,), digest if request.idempotency_key else None))
-            if verdict == OK:
-                self._issue(event, caller.subject)
-                return run, True
-            if verdict == "duplicate":
-                return await self._earlier(request, caller, digest), False
-            self._targets.pop((caller.tenant, request.app), None)
+        principal = request.on_behalf_of if request.HasField("on_behalf_of") else None
+        identity, value = submissions.identity_of(caller, principal), submissions.value_of(request.input)
+        admission = Admission(input=request.input, key_id=caller.key_id, identity=identity)
+        if thread := submissions.label("`thread`", request.thread):
+            name = orjson.dumps([request.app, identity.subject, thread])
+            admission.turn.CopyFrom(Turn(thread=thread, thread_key=hashlib.sha256(name).hexdigest()[:32]))
+        key = submissions.label("An idempotency key", request.idempotency_key)
+        digest = submissions.digest(caller, principal, request.deadline, thread, value) if key else b""
+        seconds = submissions.seconds(request.deadline)
+        return await self._admit(_Application(caller.tenant, request.app, admission, key, digest, value, seconds))
 
-    def _command(self, request: SubmitRunRequest, caller: Caller, target: _Target, seconds: float | None) -> Event:
-        now = clock.now()
-        allowed = min(filter(None, (seconds, target.manifest.app.limits.deadline)), default=None)
-        admission = Admission(
-            input=request.input,
-            key_id=caller.key_id,
-            subject=caller.subject,
-            groups=caller.groups,
-            scopes=sorted(caller.scopes),
-            tenant_version=target.tenant_version,
-            deadline=now + int(allowed * clock.SECOND) if allowed else 0,
+    async def fork(self, request: ForkRunRequest, source: Run, caller: Caller) -> Admitted:
+        """The fork acts for the source's subject, with the rights of the key that asks for it."""
+        if STATUS_NAMES[source.status] not in ENDED:
+            raise Conflict("Only a run that has ended can be forked, since it could still write. Wait, or cancel it.")
+        if request.step > source.next_step:
+            raise Invalid(f"`step` is at most {source.next_step} for this run. `surerun runs trace` shows its steps.")
+        if (release := request.release or source.release) != source.release:
+            caller.require("apply")
+        (command,) = await self._log.read(Entity(RUN_COMMANDS, caller.tenant, source.id), limit=1)
+        if command.body is None:
+            raise Conflict("This run's input has been erased, so it cannot be forked.")
+        admission = Admission.FromString(command.body)
+        was = admission.identity
+        principal = Principal(subject=was.subject, groups=was.groups, attributes=submissions.content(was.attributes))
+        own = was.subject == was.actor == caller.subject and not was.attributes
+        admission.identity.CopyFrom(submissions.identity_of(caller, None if own else principal))
+        admission.key_id = caller.key_id
+        admission.fork.CopyFrom(Fork(run=source.id, step=request.step or 1))
+        key = submissions.label("An idempotency key", request.idempotency_key)
+        digest = submissions.digest(caller, None, source.id, admission.fork.step, release)
+        value = submissions.value_of(admission.input)
+        return await self._admit(_Application(caller.tenant, source.app, admission, key, digest, value, None, release))
+
+    async def _admit(self, application: _Application) -> Admitted:
+        tenant, app = application.tenant, application.app
+        while True:
+            cached = (tenant, app) in self._active
+            active = await self._active_release(tenant, app)
+            release = application.release or active.release
+            manifest = await self._manifests.get(tenant, release)
+            if manifest.app.name != app:
+                raise Invalid(f"Release {release} is not one of the app `{app}`.")
+            if problem := submissions.misfit(manifest, application.input):
+                if self._active.pop((tenant, app), None) and cached:
+                    continue
+                if earlier := await self._earlier(application):
+                    return earlier
+                raise Invalid(problem)
+            write = await self._write(application, release, manifest, active.tenant_version)
+            verdict = await self._log.commit(write)
+            if verdict == OK:
+                self._tickets.issue(write.events[0], application.admission)
+                return Admitted(write.change["run"], new=True)
+            if verdict == "duplicate" and (earlier := await self._earlier(application)):
+                return earlier
+            self._active.pop((tenant, app), None)
+
+    async def _write(self, application: _Application, release: str, manifest: Manifest, tenant_version: int) -> Write:
+        tenant, admission, key = application.tenant, application.admission, application.idempotency_key
+        joins_thread = admission.HasField("turn") and not admission.HasField("fork")
+        if joins_thread:
+            admission.turn.number = await self._next_turn(tenant, admission.turn.thread_key)
+        now, run = clock.now(), new_id("run")
+        allowed = min(filter(None, (application.seconds, manifest.app.limits.deadline)), default=None)
+        admission.tenant_version, admission.deadline = (
+            tenant_version,
+            now + int(allowed * clock.SECOND) if allowed else 0,
         )
-        entity = Entity(RUN_COMMANDS, caller.tenant, new_id("run"), subject=caller.subject)
+        entity = Entity(RUN_COMMANDS, tenant, run, subject=admission.identity.subject)
         payload = {
-            "app": request.app,
-            "release": target.release,
-            "key_id": caller.key_id,
+            "app": application.app,
+            "release": release,
+            "key_id": admission.key_id,
             "deadline": admission.deadline,
         }
-        return self._log.sealer.seal(entity, Head(), "run.submitted", now, payload, admission.SerializeToString())
+        event = self._log.sealer.seal(entity, Head(), "run.submitted", now, payload, admission.SerializeToString())
+        change = {
+            "tenant": tenant,
+            "run": run,
+            "app": application.app,
+            "release": release,
+            "subject": admission.identity.subject,
+            "actor": admission.identity.actor,
+            "forked_from": admission.fork.run or None,
+            "idempotency_key": key or None,
+            "admitted_at": now,
+            "tenant_version": tenant_version,
+        }
+        if joins_thread:
+            change |= {
+                "thread": admission.turn.thread,
+                "thread_key": admission.turn.thread_key,
+                "turn": admission.turn.number,
+            }
+        lock = f"{tenant} {application.app} {admission.turn.thread_key} {key}"
+        return Write(lock, change, (event,), application.digest if key else None)
 
-    async def _target(self, tenant: str, app: str) -> _Target:
-        if target := self._targets.get((tenant, app)):
-            return target
+    async def _next_turn(self, tenant: str, thread_key: str) -> int:
+        query = "SELECT turns FROM threads WHERE (tenant, thread_key) = (%s, %s)"
+        row = await self._database.first(query, (tenant, thread_key))
+        return int(row.turns) + 1 if row else 1
+
+    async def _active_release(self, tenant: str, app: str) -> _Active:
+        if active := self._active.get((tenant, app)):
+            return active
         row = await self._database.first(
-            "SELECT r.id, r.manifest, t.version FROM tenants t JOIN active_releases a USING (tenant)"
-            " JOIN releases r ON (r.tenant, r.id) = (a.tenant, a.release) WHERE (a.tenant, a.app) = (%s, %s)",
+            "SELECT release, version FROM tenants JOIN active_releases USING (tenant) WHERE (tenant, app) = (%s, %s)",
             (tenant, app),
         )
         if row is None:
@@ -111,36 +176,17 @@ class Admissions:
             apps = await self._database.fetch("SELECT app FROM active_releases WHERE tenant = %s", (tenant,))
             hint = nearest(app[:100], [row.app for row in apps]) or " Register it with `surerun apply -f FILE`."
             raise NotFound(f"There is no app named `{app[:100]}`.{hint}")
-        target = self._targets[tenant, app] = _Target(row.id, Manifest.model_validate_json(row.manifest), row.version)
-        return target
+        active = self._active[tenant, app] = _Active(*row)
+        return active
 
-    async def _earlier(self, request: SubmitRunRequest, caller: Caller, digest: bytes) -> str:
+    async def _earlier(self, application: _Application) -> Admitted | None:
         row = await self._database.first(
             "SELECT run, request_hash FROM runs WHERE (tenant, app, idempotency_key) = (%s, %s, %s)",
-            (caller.tenant, request.app, request.idempotency_key),
+            (application.tenant, application.app, application.idempotency_key),
         )
-        if row.request_hash != digest:
+        if row and row.request_hash != application.digest:
             raise Conflict("This idempotency key was used for another request. Use a new key for a new run.")
-        return str(row.run)
-
-    async def ticket(self, caller: Caller, run: str) -> Ticket:
-        """Names the run to the runtime, if the caller may read it."""
-        caller.require_tenant()
-        issued = self._tickets.get((caller.tenant, run))
-        if issued is None and _RUN_ID.fullmatch(run):
-            entity = Entity(RUN_COMMANDS, caller.tenant, run)
-            if event := await self._log.get(entity, 1, largest_body=_LARGEST_TICKET_BODY):
-                issued = self._issue(event, event.entity.subject)
-        if issued is None or not (issued.subject == caller.subject or caller.has("runs")):
-            raise NotFound(f"There is no run `{run[:100]}`. `surerun runs list` shows the runs that this key can read.")
-        return issued.ticket
-
-    def _issue(self, event: Event, subject: str | None) -> _Issued:
-        tenant, run = event.entity.tenant, event.entity.name
-        body = event.body if event.body and len(event.body) <= _LARGEST_TICKET_BODY else b""
-        issued = _Issued(Ticket(tenant=tenant, run=run, envelope=event.encoded, body=body), subject)
-        self._tickets[tenant, run] = issued
-        return issued
+        return Admitted(row.run, new=False) if row else None
 
     async def repeat_unrecorded(self) -> None:
         """The log is the truth: a command that the bus has lost is published again, at growing intervals."""
@@ -161,36 +207,3 @@ class Admissions:
             """,
             (RUN_COMMANDS.name,),
         )
-
-
-def _deadline(text: str) -> float | None:
-    try:
-        seconds = parse_duration(text) if text else None
-    except ValueError as error:
-        raise Invalid(f"`deadline`: {error}.") from None
-    if seconds is not None and not 0 < seconds <= LONGEST_SECONDS:
-        raise Invalid("`deadline` must be more than zero and at most a year.")
-    return seconds
-
-
-def _request_hash(request: SubmitRunRequest, caller: Caller) -> bytes:
-    """The same JSON is the same request, however it is spaced and ordered."""
-    parts = [caller.subject, request.deadline, _value_of(request.input)]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
-
-
-def _value_of(content: Content) -> object:
-    if (size := content.ByteSize()) > LARGEST_INPUT + 8:
-        raise TooLarge(
-            f"The input has {size / 2**20:.1f} MiB, and the limit is {LARGEST_INPUT // 2**20} MiB."
-            " Give the app a tool that reads the data in parts."
-        )
-    match content.WhichOneof("kind"):
-        case "text":
-            return content.text
-        case "json":
-            try:
-                return json.loads(content.json, parse_constant=int)
-            except (ValueError, RecursionError) as error:
-                raise Invalid(f"`input` is not valid JSON: {error}.") from None
-    raise Invalid("`input` is missing. Give text or any JSON value.")

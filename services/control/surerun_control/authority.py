@@ -4,6 +4,7 @@ from typing import Any
 
 import orjson
 
+from surerun_control.manifests import Manifests
 from surerun_internal.v1.authority_pb2 import (
     GetManifestRequest,
     GetManifestResponse,
@@ -22,42 +23,30 @@ class AuthorityApi:
     def __init__(self, database: Database, log: EventLog) -> None:
         self._database = database
         self._log = log
+        self._manifests = Manifests(database)
 
     async def get_tenant(self, request: GetTenantRequest) -> GetTenantResponse:
         """The version is read first, so a view is never older than its version says."""
-        tenant = await self._database.first("SELECT version FROM tenants WHERE tenant = %s", (request.tenant,))
+        tenant = await self._database.first("SELECT * FROM tenants WHERE tenant = %s", (request.tenant,))
         if tenant is None:
             raise NotFound(f"There is no tenant `{request.tenant}`.")
         if tenant.version == request.known_version:
             return GetTenantResponse(version=tenant.version)
-        rows = await self._database.fetch(
-            "SELECT kind, name, binding AS data FROM bindings WHERE tenant = %(tenant)s"
-            " UNION ALL SELECT kind, name, spec FROM definitions WHERE tenant = %(tenant)s AND kind = 'Budget'"
-            " UNION ALL SELECT 'Key', id, NULL FROM keys WHERE tenant = %(tenant)s AND revoked",
-            {"tenant": request.tenant},
-        )
-
-        def of(kind: str) -> dict[str, Any]:
-            return {row.name: row.data and orjson.Fragment(row.data) for row in rows if row.kind == kind}
-
-        view = {
-            "models": of("Model"),
-            "tools": of("Tool"),
-            "budgets": list(of("Budget").values()),
-            "revoked_keys": list(of("Key")),
+        revoked = await self._database.fetch("SELECT id FROM keys WHERE tenant = %s AND revoked", (request.tenant,))
+        view: dict[str, Any] = {
+            "revoked_keys": [key.id for key in revoked],
+            "max_concurrent_runs": tenant.max_concurrent_runs,
         }
+        for row in await self._database.fetch("SELECT * FROM bindings WHERE tenant = %s", (request.tenant,)):
+            view.setdefault(row.kind, {})[row.name] = orjson.Fragment(row.binding)
         return GetTenantResponse(version=tenant.version, view=orjson.dumps(view))
 
     async def get_manifest(self, request: GetManifestRequest) -> GetManifestResponse:
-        row = await self._database.first(
-            "SELECT manifest FROM releases WHERE (tenant, id) = (%s, %s)", (request.tenant, request.release)
-        )
-        if row is None:
-            raise NotFound(f"There is no release `{request.release}`.")
-        return GetManifestResponse(manifest=row.manifest)
+        return GetManifestResponse(manifest=await self._manifests.encoded(request.tenant, request.release))
 
     async def get_body(self, request: GetBodyRequest) -> GetBodyResponse:
-        event = await self._log.get(Entity(TOPICS[request.topic], request.tenant, request.entity), request.revision)
-        if event is None or event.body is None or event.envelope["body_hash"] != request.body_hash:
-            raise NotFound(f"There is no such body of {request.entity}.")
-        return GetBodyResponse(body=event.body)
+        entity = Entity(TOPICS[request.topic], request.tenant, request.entity)
+        for event in await self._log.read(entity, after=request.revision - 1, limit=1):
+            if event.body is not None and event.envelope["body_hash"] == request.body_hash:
+                return GetBodyResponse(body=event.body)
+        raise NotFound(f"There is no such body of {request.entity}.")

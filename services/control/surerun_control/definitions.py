@@ -4,6 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
+import orjson
+from psycopg.types.json import Jsonb
+
 from surerun.v1 import definitions_pb2 as pb
 from surerun.v1.content_pb2 import Content
 from surerun_control import releasing
@@ -11,9 +14,10 @@ from surerun_control.changes import Changes, TenantChange
 from surerun_control.releasing import Catalog, Plan, Step, Stored
 from surerun_internal.v1.gateways_pb2 import StoreCredentialRequest, StoreCredentialResponse
 from surerun_kernel.database import Database, Params
-from surerun_kernel.definitions.kinds import KINDS, Budget, Model, Tool
+from surerun_kernel.definitions.kinds import KINDS
 from surerun_kernel.definitions.loading import Located, load, nearest
-from surerun_kernel.definitions.manifest import Manifest, ModelBinding, ToolBinding, binding_name
+from surerun_kernel.definitions.manifest import PINNED_KINDS, SHARED_KINDS, Manifest, binding_name
+from surerun_kernel.definitions.models import Budget
 from surerun_kernel.errors import Conflict, Invalid, NotFound
 from surerun_kernel.identity import Caller
 from surerun_kernel.rpc.link import Link
@@ -43,8 +47,8 @@ class Definitions:
         incoming = await asyncio.to_thread(load, request.source, request.filename)
         catalog = await _catalog(self._database.fetch, caller.tenant)
         plan = await asyncio.to_thread(releasing.plan, catalog, incoming, None)
-        secrets = {releasing.secret_name(located.definition) for located in incoming}
-        return pb.PlanResponse(changes=_changes(plan), releases=_apps(plan), secrets=sorted(filter(None, secrets)))
+        secrets = {use.variable for located in incoming for use in located.definition.secrets()}
+        return pb.PlanResponse(changes=_changes(plan), releases=_apps(plan), secrets=sorted(secrets))
 
     async def register_app(self, request: pb.RegisterAppRequest, caller: Caller) -> pb.RegisterAppResponse:
         caller.require("apply")
@@ -58,7 +62,7 @@ class Definitions:
     async def _apply(self, incoming: Sequence[Located], secrets: Mapping[str, str], caller: Caller) -> Plan:
         """Secrets are stored first, so the references that are committed last always lead somewhere."""
         credentials: dict[tuple[str, str], str] = {}
-        for kind, variable in {(i.definition.kind, releasing.secret_name(i.definition) or "") for i in incoming}:
+        for kind, variable in {(i.definition.kind, use.variable) for i in incoming for use in i.definition.secrets()}:
             if variable in secrets and (secret := secrets[variable].strip()):
                 credentials[kind, variable] = await self._store_secret(kind, caller.tenant, variable, secret)
         async with self._changes.to(caller.tenant, caller) as change:
@@ -67,7 +71,7 @@ class Definitions:
             await _check_budget_keys(change, incoming)
             for step in plan.steps:
                 if step.outcome != pb.OUTCOME_UNCHANGED:
-                    await _save(change, step)
+                    await _save(change, step, caller)
             for manifest in plan.releases:
                 await _activate(change, manifest)
         return plan
@@ -87,8 +91,12 @@ class Definitions:
             catalog = await _catalog(change.fetch, caller.tenant)
             if (kind, name) not in catalog.stored:
                 raise NotFound(f"There is no {kind} named `{name[:100]}`.{nearest(name, catalog.names(kind))}")
-            if kind != "App" and (users := catalog.users_of({(kind, name)})):
-                raise Conflict(f"The app `{users[0].name}` uses this {kind}. Change or delete the app first.")
+            if user := catalog.user_of(kind, name):
+                raise Conflict(f"The {user.kind} `{user.name}` refers to this {kind}. Change or delete it first.")
+            if kind not in PINNED_KINDS:
+                await change.fetch(
+                    "DELETE FROM bindings WHERE (tenant, kind, name) = (%s, %s, %s)", (caller.tenant, kind, name)
+                )
             await change.fetch(
                 "DELETE FROM definitions WHERE (tenant, kind, name) = (%s, %s, %s)", (caller.tenant, kind, name)
             )
@@ -129,9 +137,9 @@ class Definitions:
 
 
 async def _catalog(fetch: Callable[[str, Params], Awaitable[list[Any]]], tenant: str) -> Catalog:
-    rows = await fetch("SELECT kind, name, spec, credential FROM definitions WHERE tenant = %s", (tenant,))
+    rows = await fetch("SELECT kind, name, spec, credentials FROM definitions WHERE tenant = %s", (tenant,))
     active = await fetch("SELECT app, release FROM active_releases WHERE tenant = %s", (tenant,))
-    return Catalog({(row.kind, row.name): Stored(row.spec, row.credential) for row in rows}, dict(active))
+    return Catalog({(row.kind, row.name): Stored(row.spec, row.credentials) for row in rows}, dict(active))
 
 
 async def _check_budget_keys(change: TenantChange, incoming: Sequence[Located]) -> None:
@@ -143,24 +151,23 @@ async def _check_budget_keys(change: TenantChange, incoming: Sequence[Located]) 
                 raise Invalid(f"{located.where('key')}: no key has this id. `surerun key list` shows the ids.")
 
 
-async def _save(change: TenantChange, step: Step) -> None:
-    definition, (spec, credential) = step.definition, step.stored
+async def _save(change: TenantChange, step: Step, caller: Caller) -> None:
+    definition, (spec, credentials) = step.definition, step.stored
     await change.fetch(
-        "INSERT INTO definitions VALUES (%s, %s, %s, %s, %s)"
-        " ON CONFLICT (tenant, kind, name) DO UPDATE SET spec = excluded.spec, credential = excluded.credential",
-        (change.tenant, definition.kind, definition.name, spec, credential),
+        "INSERT INTO definitions VALUES (%s, %s, %s, %s, %s, %s) ON CONFLICT (tenant, kind, name)"
+        " DO UPDATE SET spec = excluded.spec, credentials = excluded.credentials, key_id = excluded.key_id",
+        (change.tenant, definition.kind, definition.name, spec, Jsonb(credentials), caller.key_id),
     )
-    if isinstance(definition, Model | Tool):
-        kind: Any = ModelBinding if isinstance(definition, Model) else ToolBinding
-        spec = kind(definition=definition, credential=credential).model_dump_json(exclude_none=True).encode()
+    binding = orjson.dumps({"definition": orjson.Fragment(spec), "credentials": credentials})
+    if definition.kind in SHARED_KINDS:
         await change.fetch(
             "INSERT INTO bindings VALUES (%s, %s, %s, %s)"
             " ON CONFLICT (tenant, kind, name) DO UPDATE SET binding = excluded.binding",
-            (change.tenant, definition.kind, binding_name(definition), spec),
+            (change.tenant, definition.kind, binding_name(definition), binding),
         )
-    change.restricts |= isinstance(definition, Budget)
+    change.restricts |= step.restricts
     verb = "created" if step.outcome == pb.OUTCOME_CREATED else "updated"
-    await change.audit(definition.kind.lower(), definition.name, verb, spec)
+    await change.audit(definition.kind.lower(), definition.name, verb, binding)
 
 
 async def _activate(change: TenantChange, manifest: Manifest) -> None:

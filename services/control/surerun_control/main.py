@@ -11,9 +11,11 @@ from surerun_control.changes import Changes
 from surerun_control.definitions import Definitions
 from surerun_control.http_face import serving_http
 from surerun_control.keys import Keys
+from surerun_control.manifests import Manifests
 from surerun_control.run_list import RunList
 from surerun_control.runs import Runs
 from surerun_control.tenants import Tenants
+from surerun_control.tickets import Tickets
 from surerun_control.traces import RunTelemetry
 from surerun_control.usage import UsageApi
 from surerun_internal.v1 import authority_pb2, bodies_pb2
@@ -48,14 +50,16 @@ async def start(service: Service[Settings]) -> None:
     changes = Changes(database, log)
     tenants = Tenants(database, changes)
     keys = Keys(database, changes, settings.operator_key.get_secret_value())
-    admissions, run_list = Admissions(database, log), RunList(database)
-    definitions = Definitions(database, changes, {"Model": model_gateway, "Tool": tool_gateway})
+    manifests, tickets, run_list = Manifests(database), Tickets(database, log), RunList(database)
+    admissions = Admissions(database, log, manifests, tickets)
+    runs = Runs(admissions, tickets, manifests, run_list, keys, runtime)
+    definitions = Definitions(database, changes, {"Model": model_gateway, "Tool": tool_gateway, "App": tool_gateway})
     public = PublicApi(
         [
             *methods(tenants_pb2, "TenantService", tenants),
             *methods(tenants_pb2, "KeyService", keys),
             *methods(definitions_pb2, "DefinitionService", definitions),
-            *methods(runs_pb2, "RunService", Runs(admissions, run_list, keys, runtime)),
+            *methods(runs_pb2, "RunService", runs),
             *methods(usage_pb2, "UsageService", UsageApi(database, model_gateway)),
         ],
         keys.authenticate,

@@ -2,29 +2,34 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from surerun.v1.definitions_pb2 import OUTCOME_CREATED, OUTCOME_UNCHANGED, OUTCOME_UPDATED, Outcome
-from surerun_kernel.definitions.kinds import KINDS, App, Definition, Model, ModelSpec, Tool, ToolSpec
+from surerun_kernel.definitions.apps import App, AppSpec
+from surerun_kernel.definitions.declared import SecretUse
+from surerun_kernel.definitions.kinds import KINDS, Definition
 from surerun_kernel.definitions.loading import Located, nearest
 from surerun_kernel.definitions.manifest import Manifest
+from surerun_kernel.definitions.models import ModelSpec
+from surerun_kernel.definitions.tools import ToolSpec
 from surerun_kernel.errors import Invalid
 
-Spec = TypeVar("Spec", ModelSpec, ToolSpec)
+Spec = TypeVar("Spec", AppSpec, ModelSpec, ToolSpec)
 
 _MOST_PROBLEMS = 20
 
 
 class Stored(NamedTuple):
     spec: bytes
-    credential: str | None = None
+    credentials: dict[str, str]
 
 
 class Step(NamedTuple):
     definition: Definition
     stored: Stored
     outcome: Outcome.ValueType
+    restricts: bool
 
 
 @dataclass(slots=True)
@@ -54,80 +59,81 @@ class Catalog:
         key = step.definition.kind, step.definition.name
         self.stored[key], self._parsed[key] = step.stored, step.definition
 
-    def users_of(self, used: set[tuple[str, str]]) -> list[App]:
-        apps = (self.get("App", name) for name in self.names("App"))
-        return [app for app in apps if isinstance(app, App) and not used.isdisjoint(_parts(app))]
+    def user_of(self, kind: str, name: str) -> Definition | None:
+        others = (self.get(*key) for key in self.stored if key != (kind, name))
+        return next((other for other in others if any(r[:2] == (kind, name) for r in other.references())), None)
 
-
-def secret_name(definition: Definition) -> str | None:
-    return definition.api_key_env if isinstance(definition, Model) else None
+    def support_of(self, app: App) -> list[str]:
+        """The tools that the app's own tools refer to."""
+        references = (reference for name in app.tools for reference in self.get("Tool", name).references())
+        return list(dict.fromkeys(reference.name for reference in references if reference.kind == "Tool"))
 
 
 def plan(catalog: Catalog, incoming: Sequence[Located], credentials: Mapping[tuple[str, str], str] | None) -> Plan:
     """`credentials` are by kind and variable; None plans as if none had changed. The catalog is left as it would be."""
-    result, problems = Plan(), []
-    for located in incoming:
-        definition = located.definition
-        before = catalog.stored.get((definition.kind, definition.name))
-        credential = None
-        if variable := secret_name(definition):
-            credential = (credentials or {}).get((definition.kind, variable)) or _kept_credential(catalog, definition)
-            if not credential and credentials is not None:
-                problems.append(f"{located.where('api_key_env')}: ${variable} is not set. Export it and apply again.")
-        stored = Stored(definition.model_dump_json(exclude_none=True).encode(), credential)
-        outcome = OUTCOME_CREATED if before is None else OUTCOME_UNCHANGED if before == stored else OUTCOME_UPDATED
-        result.steps.append(Step(definition, stored, outcome))
+    problems: list[str] = []
+    result = Plan([_step(catalog, located, credentials, problems) for located in incoming])
     for step in result.steps:
         catalog.put(step)
-    problems += [problem for located in incoming for problem in _dangling(catalog, located)][:_MOST_PROBLEMS]
+    for located in incoming:
+        if len(problems) < _MOST_PROBLEMS:
+            problems += _dangling(catalog, located)
     if problems:
-        raise Invalid("\n".join(problems))
-    changed: set[tuple[str, str]] = {
-        (s.definition.kind, s.definition.name) for s in result.steps if s.outcome != OUTCOME_UNCHANGED
-    }
-    manifests = (_manifest(catalog, app) for app in catalog.users_of(changed)) if changed else ()
-    result.releases = [manifest for manifest in manifests if catalog.active.get(manifest.app.name) != manifest.release]
+        raise Invalid("\n".join(problems[:_MOST_PROBLEMS]))
+    changed = {(str(s.definition.kind), s.definition.name) for s in result.steps if s.outcome != OUTCOME_UNCHANGED}
+    for name in catalog.names("App") if changed else ():
+        app = catalog.get("App", name)
+        assert isinstance(app, App)
+        parts = [("App", name), ("Model", app.model), *(("Tool", t) for t in (*app.tools, *catalog.support_of(app)))]
+        if not changed.isdisjoint(parts) and (manifest := _manifest(catalog, app)).release != catalog.active.get(name):
+            result.releases.append(manifest)
     return result
 
 
-def _kept_credential(catalog: Catalog, definition: Definition) -> str | None:
-    """A stored secret never follows a definition to another server: whoever may apply could otherwise collect it."""
-    if (before := catalog.stored.get((definition.kind, definition.name))) is None:
-        return None
-    earlier = catalog.get(definition.kind, definition.name)
-    same = (secret_name(earlier), _server(earlier)) == (secret_name(definition), _server(definition))
-    return before.credential if same else None
+def _step(
+    catalog: Catalog, located: Located, credentials: Mapping[tuple[str, str], str] | None, problems: list[str]
+) -> Step:
+    definition = located.definition
+    before = catalog.stored.get((definition.kind, definition.name))
+    earlier: Any = catalog.get(definition.kind, definition.name) if before else None
+    # A stored secret never follows a definition to another server: whoever may apply could otherwise collect it.
+    known = {_destination(use) for use in earlier.secrets()} if before else set()
+    ids = {}
+    for use in definition.secrets():
+        if given := (credentials or {}).get((definition.kind, use.variable)):
+            ids[use.variable] = given
+        elif before and _destination(use) in known:
+            ids[use.variable] = before.credentials[use.variable]
+        elif credentials is not None:
+            problems.append(f"{located.where(*use.path)}: ${use.variable} is not set. Export it and apply again.")
+    stored = Stored(definition.model_dump_json(exclude_none=True).encode(), ids)
+    if stored == before:
+        return Step(definition, stored, OUTCOME_UNCHANGED, restricts=False)
+    return Step(definition, stored, OUTCOME_UPDATED if before else OUTCOME_CREATED, definition.restricts(earlier))
 
 
-def _server(definition: Definition) -> tuple[str, str]:
-    return urlsplit((definition.base_url if isinstance(definition, Model) else None) or "")[:2]
-
-
-def _parts(app: App) -> list[tuple[str, str]]:
-    return [("App", app.name), ("Model", app.model), *(("Tool", name) for name in app.tools)]
+def _destination(use: SecretUse) -> tuple[str, ...]:
+    parts = urlsplit(use.url)
+    return (use.variable, parts.scheme, parts.netloc) if parts.netloc else (use.variable, use.url)
 
 
 def _dangling(catalog: Catalog, located: Located) -> list[str]:
-    definition = located.definition
-    references: list[tuple[str, str, tuple[str | int, ...]]] = []
-    if isinstance(definition, App):
-        references = [("Model", definition.model, ("model",))]
-        references += [("Tool", name, ("tools", index)) for index, name in enumerate(definition.tools)]
-    elif definition.kind == "Budget" and definition.app:
-        references = [("App", definition.app, ("app",))]
-    missing = [reference for reference in references if reference[:2] not in catalog.stored][:_MOST_PROBLEMS]
+    missing = [reference for reference in located.definition.references() if reference[:2] not in catalog.stored]
     return [
         f"{located.where(*path)}: there is no {kind} named `{name}`."
         + (nearest(name, catalog.names(kind)) or " Define it in this file, or apply it first.")
-        for kind, name, path in missing
+        for kind, name, path in missing[:_MOST_PROBLEMS]
     ]
 
 
 def _manifest(catalog: Catalog, app: App) -> Manifest:
-    tools = {name: _pinned(catalog.get("Tool", name), ToolSpec) for name in app.tools}
-    return Manifest(app=app, model=_pinned(catalog.get("Model", app.model), ModelSpec), tools=tools)
+    return Manifest(
+        app=_pinned(app, AppSpec),
+        model=_pinned(catalog.get("Model", app.model), ModelSpec),
+        tools={name: _pinned(catalog.get("Tool", name), ToolSpec) for name in app.tools},
+        support={name: _pinned(catalog.get("Tool", name), ToolSpec) for name in catalog.support_of(app)},
+    )
 
 
 def _pinned(definition: Definition, spec: type[Spec]) -> Spec:
-    assert isinstance(definition, Model | Tool)
     return spec.model_construct(**{name: getattr(definition, name) for name in spec.model_fields})

@@ -45,7 +45,8 @@ _LIST = """
     WHERE r.tenant = %(tenant)s AND {conditions} ORDER BY r.run DESC LIMIT %(limit)s
 """
 _CONDITIONS = {
-    "subject": "r.subject = %(subject)s",
+    "subject": "(r.subject = %(subject)s OR r.actor = %(subject)s AND r.actor <> r.subject)",
+    "thread": "r.thread = %(thread)s",
     "app": "r.app = %(app)s",
     "status": "coalesce(s.status, 'queued') = %(status)s",
     "before": "r.run < %(before)s",
@@ -76,6 +77,7 @@ class RunList:
         filters = {
             "subject": "" if caller.has("runs") else caller.subject,
             "app": request.app,
+            "thread": request.thread,
             "status": request.status and STATUS_NAMES[request.status],
             "before": request.page_token,
         }
@@ -110,6 +112,9 @@ def _run(row: Any) -> Run:
         app=row.app,
         release=row.release,
         subject=row.subject,
+        actor=row.actor,
+        thread=row.thread,
+        forked_from=row.forked_from,
         status=STATUS_NUMBERS[row.status or "queued"],
         next_step=row.next_step or 1,
         usage=Usage(input_tokens=row.input_tokens, output_tokens=row.output_tokens, cost_usd=row.cost_usd or "0"),

@@ -5,7 +5,7 @@ from surerun_internal.v1.gateways_pb2 import GetAccountsRequest, GetAccountsResp
 from surerun_kernel import clock
 from surerun_kernel.accounts import account_name, day_of
 from surerun_kernel.database import Database
-from surerun_kernel.definitions.kinds import Budget
+from surerun_kernel.definitions.models import Budget
 from surerun_kernel.definitions.values import format_money
 from surerun_kernel.identity import Caller
 from surerun_kernel.rpc.link import Link

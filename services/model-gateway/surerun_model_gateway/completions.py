@@ -12,8 +12,8 @@ from surerun_kernel.accounts import day_of
 from surerun_kernel.authority import Authority
 from surerun_kernel.batching import Flights
 from surerun_kernel.clock import Clock
-from surerun_kernel.definitions.kinds import Budget
 from surerun_kernel.definitions.manifest import Manifest, TenantView, binding_name
+from surerun_kernel.definitions.models import Budget
 from surerun_kernel.definitions.values import format_money
 from surerun_kernel.gateway.refusals import Refusal, Secrets, check_key
 from surerun_model_gateway import ledger
@@ -88,7 +88,8 @@ class Completions:
 
     async def _prompt(self, request: CompleteRequest, manifest: Manifest, tenant: TenantView) -> Prompt:
         binding = tenant.models[binding_name(manifest.model)]
-        api_key = await self._secrets.reveal(request.origin.tenant, binding.credential) if binding.credential else None
+        credential = binding.credentials.get(binding.definition.api_key_env or "")
+        api_key = await self._secrets.reveal(request.origin.tenant, credential) if credential else None
         tools = self._tools_of(request.origin.release, manifest) if request.offer_tools else b""
         limit = manifest.app.limits.max_output_tokens
         return Prompt(manifest.model, binding.definition, api_key, request.messages, tools, limit)
@@ -101,7 +102,7 @@ class Completions:
     async def _reserve(
         self, reservation: Reservation, epoch: int, manifest: Manifest, tenant: TenantView, prompt: Prompt
     ) -> ledger.Earlier | None:
-        budgets = ledger.budgets_for(reservation, tenant.budgets)
+        budgets = ledger.budgets_for(reservation, (budget.definition for budget in tenant.budgets.values()))
         limits = {account: budget.limit_usd for account, budget in budgets.items()}
         if reservation.run_account and manifest.app.limits.cost_usd is not None:
             limits[reservation.run_account] = manifest.app.limits.cost_usd

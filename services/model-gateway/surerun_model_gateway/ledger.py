@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from surerun_kernel.accounts import PERIODS, account_name
-from surerun_kernel.definitions.kinds import Budget, Price
+from surerun_kernel.definitions.models import Budget, Price
 from surerun_model_gateway.providers.abstract import Tokens
 
 FREE = Decimal(0)

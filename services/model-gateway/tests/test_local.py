@@ -5,7 +5,8 @@ import aiohttp
 import psutil
 import pytest
 
-from surerun_kernel.definitions.kinds import Model, ToolSpec
+from surerun_kernel.definitions.models import Model
+from surerun_kernel.definitions.tools import ToolSpec
 from surerun_kernel.errors import Invalid
 from surerun_model_gateway.providers.abstract import Prompt, ProviderError, encode_tools
 from surerun_model_gateway.providers.local import Local

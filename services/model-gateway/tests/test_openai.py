@@ -5,7 +5,7 @@ import socket
 import pytest
 from aiohttp import web
 
-from surerun_kernel.definitions.kinds import Model
+from surerun_kernel.definitions.models import Model
 from surerun_kernel.gateway.egress import AllowList, open_session
 from surerun_model_gateway.providers.abstract import Prompt, ProviderError
 from surerun_model_gateway.providers.openai import OpenAI

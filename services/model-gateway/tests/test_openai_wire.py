@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surerun_kernel.definitions.kinds import Model
+from surerun_kernel.definitions.models import Model
 from surerun_model_gateway.providers import failures, openai_wire
 from surerun_model_gateway.providers.abstract import Prompt
 from surerun_model_gateway.providers.openai_wire import Cut, Decoder, Malformed, Reported, TooLarge

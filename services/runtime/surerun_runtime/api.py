@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from surerun.v1.runs_pb2 import RUN_STATUS_RUNNING
+from surerun.v1.runs_pb2 import RUN_STATUS_QUEUED, RUN_STATUS_RUNNING, Run
 from surerun_internal.v1.runtime_pb2 import (
     LiveCursor,
     PostRequest,
@@ -20,7 +20,7 @@ from surerun_internal.v1.runtime_pb2 import (
 from surerun_kernel.errors import NotFound, Unavailable
 from surerun_kernel.events.chain import Event
 from surerun_kernel.rpc.link import Link
-from surerun_kernel.statuses import ENDED, WAITING_ON_A_PERSON
+from surerun_kernel.statuses import ENDED, STATUS_NAMES, WAITING_ON_A_PERSON
 from surerun_runtime.facts import Mail
 from surerun_runtime.intake import Intake
 from surerun_runtime.store import RunKey, Snapshot, Store
@@ -46,7 +46,6 @@ class RuntimeApi:
 
     async def read_run(self, request: ReadRunRequest) -> ReadRunResponse:
         key, until = await self._intake.on_ticket(request.ticket), time.monotonic() + request.wait_seconds
-        awaited = ENDED if request.until_ended else ENDED | WAITING_ON_A_PERSON
         while True:
             left = until - time.monotonic()
             if left > 0 and (owned := self._worker.owned.get(key)):
@@ -54,8 +53,14 @@ class RuntimeApi:
                 if owned.execution and (last := owned.journal.last) and _status(last) in ENDED:
                     return ReadRunResponse(run=run_view(last, owned.execution.state.admitted_at))
             snapshot = await self._snapshot(key)
-            if _status(snapshot.last) in awaited or time.monotonic() >= until:
-                return ReadRunResponse(run=run_view(snapshot.last, snapshot.admitted_at))
+            run = _current(snapshot)
+            status = STATUS_NAMES[run.status]
+            if (
+                status in ENDED
+                or (status in WAITING_ON_A_PERSON and not request.until_ended)
+                or time.monotonic() >= until
+            ):
+                return ReadRunResponse(run=run)
             if key not in self._worker.owned and not await self._forward(request, ReadRunResponse, snapshot):
                 await self._worker.releases.wait(key, min(left, _POLL_SECONDS))
 
@@ -103,8 +108,7 @@ class RuntimeApi:
 
     async def post(self, request: PostRequest) -> PostResponse:
         key = await self._intake.on_ticket(request.ticket)
-        await self._store.post(key, request.id, Mail(request.kind, request.body))
-        self._worker.notice_mail(key)
+        await self._intake.post(key, request.id, Mail(request.kind, request.step))
         return PostResponse()
 
     async def _snapshot(self, key: RunKey) -> Snapshot:
@@ -124,6 +128,15 @@ class RuntimeApi:
             return await self._peer(snapshot.owner_address).ask(onward, response_type, 2 * _POLL_SECONDS)
         except Unavailable:
             return None
+
+
+def _current(snapshot: Snapshot) -> Run:
+    """Once a person has answered, the run no longer waits on them, though no worker has picked it up yet."""
+    run = run_view(snapshot.last, snapshot.admitted_at)
+    if snapshot.in_motion and _status(snapshot.last) in WAITING_ON_A_PERSON:
+        run.status = RUN_STATUS_QUEUED
+        run.ClearField("error")
+    return run
 
 
 def _status(event: Event) -> str:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from surerun_internal.v1.gateways_pb2 import RaiseFenceRequest
 from surerun_kernel.clock import SECOND
+from surerun_kernel.definitions.manifest import Manifest
 from surerun_kernel.patience import persist
 from surerun_runtime import facts, loop
+from surerun_runtime.actions import AskModel, CallTool, Work
 from surerun_runtime.facts import Fact
-from surerun_runtime.loop import AskModel, CallTool, Work
+from surerun_runtime.folding import fold
 from surerun_runtime.ports import Journal, World
-from surerun_runtime.state import RunState, fold
+from surerun_runtime.state import RunState
 from surerun_runtime.steps import Steps
 
 
@@ -37,6 +39,7 @@ class Execution:
         self._stirred = asyncio.Event()
         self.has_mail = False
         self._unfenced_epoch = 0
+        self._draining = False
 
     def record(self, fact: Fact) -> None:
         fold(self.state, fact)
@@ -44,7 +47,7 @@ class Execution:
 
     def claim(self) -> None:
         """A run that is found running has lost its owner, whose calls may still be on their way."""
-        reason = {"queued": "started", "running": "takeover"}.get(self.state.status, "resumed")
+        reason = "takeover" if self.state.status == "running" else "resumed" if self.state.claims else "started"
         if reason == "takeover":
             self._unfenced_epoch = self._journal.epoch
         self.record(Fact(facts.CLAIMED, code=reason))
@@ -53,31 +56,46 @@ class Execution:
         self.has_mail = True
         self._stirred.set()
 
+    def drain(self) -> None:
+        """Starts nothing more, and hands the run over once what is under way has ended."""
+        self._draining = True
+        self._stirred.set()
+
     async def drive(self) -> None:
         """Returns when the run has ended or waits. Raises `Fenced` if another worker has taken it over."""
         state, world = self.state, self._world
         manifest = await persist(lambda: world.authority.manifest(state.tenant, state.release))
-        steps = Steps(state, manifest, self._journal.epoch, world)
+        steps = Steps(state, manifest, self._journal, world)
         try:
-            while True:
-                self._stirred.clear()
-                self._collect()
-                if self.has_mail:
-                    await self._read_mail()
-                while state.status == "running" and type(next_ := loop.decide(state, manifest, world.clock())) is Fact:
-                    await self._conclude(next_)
-                if state.status != "running" and self._unfenced_epoch:
-                    await self._fence()
+            while work := await self._advance(manifest):
                 await self._commit()
-                if state.status != "running":
-                    return
                 if self._unfenced_epoch:
                     await self._fence()
-                assert isinstance(next_, Work)
-                self._start(next_, steps)
-                await self._sleep(next_.wake_at)
+                if not self._draining:
+                    self._start(work, steps)
+                await self._sleep(0 if self._draining else work.wake_at)
+            if self._unfenced_epoch:
+                await self._fence()
+            await self._commit()
         finally:
             self._abandon()
+
+    async def _advance(self, manifest: Manifest) -> Work | None:
+        """Records what has happened and all that follows from it. None when the run is to be let go."""
+        state, clock = self.state, self._world.clock
+        self._stirred.clear()
+        self._collect()
+        if self.has_mail:
+            await self._read_mail()
+        while state.status == "running":
+            decision = loop.decide(state, manifest, clock())
+            if isinstance(decision, Fact):
+                await self._conclude(decision)
+            elif self._draining and not self._under_way:
+                self.record(loop.hand_over(clock()))
+            else:
+                return decision
+        return None
 
     def _collect(self) -> None:
         for step in [step for step, task in self._under_way.items() if task.done()]:
@@ -94,7 +112,7 @@ class Execution:
         if fact.operation == facts.SUCCEEDED:
             tenant = await persist(lambda: self._world.authority.tenant(state.tenant))
             if state.admission.key_id in tenant.revoked_keys:
-                fact = loop.stop("key_revoked", "The key that started this run has been revoked.")
+                fact = facts.stop("key_revoked", "The key that started this run has been revoked.")
         if fact.operation != facts.STOPPING:
             self.record(fact)
             return
@@ -118,15 +136,17 @@ class Execution:
         self._unfenced_epoch = 0
 
     def _start(self, work: Work, steps: Steps) -> None:
-        for call in work.calls:
-            if call.step in self._under_way:
+        for action in work.actions:
+            if action.step in self._under_way:
                 continue
-            if isinstance(call, CallTool):
-                task = asyncio.create_task(steps.call_tool(call))
+            if isinstance(action, CallTool):
+                task = asyncio.create_task(steps.call_tool(action))
+            elif isinstance(action, AskModel):
+                task = asyncio.create_task(steps.ask_model(action, self._go_live(action)))
             else:
-                task = asyncio.create_task(steps.ask_model(call, self._go_live(call)))
+                task = asyncio.create_task(steps.recall())
             task.add_done_callback(self._stir)
-            self._under_way[call.step] = task
+            self._under_way[action.step] = task
 
     def _go_live(self, ask: AskModel) -> Callable[[str], None]:
         live = self.live = LiveText(ask.step, ask.attempt)

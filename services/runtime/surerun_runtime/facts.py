@@ -12,8 +12,17 @@ STOPPING = "run.stopping"  # why, as text
 SUCCEEDED = "run.succeeded"  # the output, as Content
 FAILED = "run.failed"  # why, as text
 CANCELLED = "run.cancelled"
+LIMITED = "run.limited"  # which limit or loop rule makes the next turn the last, as text
+THREAD_JOINED = "thread.joined"
+MEMORY_RECALLED = "memory.recalled"  # the memories as the model is shown them
+OUTPUT_REJECTED = "output.rejected"  # why the answer does not fit the schema, as text
+RESULT_HELD = "result.held"  # JSON: the `output` that awaits approval
+APPROVAL_REQUESTED = "approval.requested"  # the approval's id
+APPROVAL_DECIDED = "approval.decided"
+TOOL_RESOLVED = "tool.resolved"
+COMPENSATION_STARTED = "compensation.started"  # the step that is undone, as text
 MODEL_COMPLETED = "model.completed"  # the assistant's chat message
-MODEL_FAILED = "model.failed"  # JSON: `error`, and the `text` that had arrived
+MODEL_FAILED = "model.failed"  # JSON: `error`, the `text` that had arrived, and a `window` in bytes if one was learnt
 TOOL_COMPLETED = "tool.completed"  # the result or, with a code, the error, as text
 TOOL_FAILED = "tool.failed"  # why this attempt failed, as text; another follows
 TOOL_UNKNOWN = "tool.unknown"  # why the write's outcome is unknown, as text
@@ -41,4 +50,8 @@ class Mail(NamedTuple):
     """Something from outside that the run's owner turns into a fact."""
 
     kind: str
-    body: bytes
+    step: int = 0
+
+
+def stop(code: str, message: str) -> Fact:
+    return Fact(STOPPING, message.encode(), code)

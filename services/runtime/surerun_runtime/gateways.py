@@ -11,11 +11,13 @@ from surerun_internal.v1.gateways_pb2 import (
     RaiseFenceRequest,
     RaiseFenceResponse,
 )
+from surerun_internal.v1.memory_pb2 import RecallRequest, RecallResponse
 from surerun_kernel.rpc.link import Link
 
 
 class RemoteGateways:
-    def __init__(self, models: Link, tools: Link) -> None:
+    def __init__(self, models: Link, tools: Link, control: Link) -> None:
+        self._control = control
         self._models = models
         self._tools = tools
 
@@ -24,6 +26,9 @@ class RemoteGateways:
 
     async def invoke(self, request: InvokeRequest) -> InvokeResponse:
         return await self._tools.call(request, InvokeResponse)
+
+    async def recall(self, request: RecallRequest) -> RecallResponse:
+        return await self._control.ask(request, RecallResponse)
 
     async def fence(self, request: RaiseFenceRequest) -> None:
         await asyncio.gather(*(link.call(request, RaiseFenceResponse) for link in (self._models, self._tools)))

@@ -1,4 +1,4 @@
-"""Brings admitted runs into the runtime, whether the bus or a reader names them first."""
+"""Brings runs and their mail into the runtime, whether the bus or a request has them first."""
 
 import asyncio
 import logging
@@ -10,8 +10,10 @@ from surerun_internal.v1.runtime_pb2 import Ticket
 from surerun_kernel.batching import Flights
 from surerun_kernel.errors import NotFound
 from surerun_kernel.events.avro import Envelope, codec
+from surerun_kernel.mail import WAKING_OPERATIONS, mail_id
 from surerun_kernel.rpc.link import Link
 from surerun_kernel.topics import RUN_COMMANDS
+from surerun_runtime.facts import Mail
 from surerun_runtime.store import RunKey, Store
 from surerun_runtime.worker import Worker
 
@@ -47,6 +49,24 @@ class Intake:
             command = codec(RUN_COMMANDS.name).decode(ticket.envelope)
             await self._recording.join(key, lambda: self._record(key, command, ticket.body))
         return key
+
+    async def on_tool_events(self, events: list[Envelope]) -> None:
+        """Control posts a person's decision straight away. This is the path that cannot lose it."""
+        await asyncio.gather(
+            *(
+                self.post(
+                    RunKey(event["tenant_id"], event["payload"]["run"]),
+                    mail_id(event["entity_key"], event["revision"]),
+                    Mail(event["operation"], event["payload"]["step"]),
+                )
+                for event in events
+                if event["operation"] in WAKING_OPERATIONS
+            )
+        )
+
+    async def post(self, key: RunKey, name: str, mail: Mail) -> None:
+        await self._store.post(key, name, mail)
+        self._worker.notice_mail(key)
 
     async def _record(self, key: RunKey, command: Envelope, body: bytes) -> None:
         if key in self._recorded:

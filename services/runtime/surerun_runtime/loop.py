@@ -1,125 +1,138 @@
 """The second half of the loop: deciding from a run's state what happens next. Nothing here does I/O."""
 
 import zlib
-from typing import NamedTuple
 
-from surerun.v1.content_pb2 import Content
 from surerun_kernel.clock import SECOND
 from surerun_kernel.definitions.manifest import Manifest
-from surerun_runtime import facts, messages
+from surerun_runtime import facts, limits, results
+from surerun_runtime.actions import Action, AskModel, CallTool, Recall, Work
 from surerun_runtime.facts import Fact, Mail
-from surerun_runtime.state import Answer, Call, Reason, RunState, Step
+from surerun_runtime.folding import inherited_twin
+from surerun_runtime.state import Call, Reason, RunState, Step
 
 MOST_CALLS_AT_ONCE = 16
 _FIRST_BACKOFF_SECONDS = 0.5
 _LONGEST_BACKOFF_SECONDS = 30
-_STOP_REASONS = {"length": "max_output_tokens", "refusal": "refusal"}
-
-
-class AskModel(NamedTuple):
-    step: int
-    attempt: int
-    offer_tools: bool
-
-
-class CallTool(NamedTuple):
-    step: int
-    attempt: int
-    name: str
-    arguments: str
-    closing: bool = False
-
-
-class Work(NamedTuple):
-    """The calls that should be under way now, and when to decide again if none of them ends (0 for never)."""
-
-    calls: list[AskModel | CallTool]
-    wake_at: int = 0
+_CANCELLATIONS = ("cancelled", "approval_denied", "approval_expired")
+_PAST_DEADLINE = Reason("deadline_exceeded", "The run passed its deadline: the request's or `limits.deadline`.")
+_NOT_ENDED = Reason("run_stopped", "The run stopped before this call ended.")
 
 
 def decide(state: RunState, manifest: Manifest, now: int) -> Fact | Work:
     """A fact follows from the state alone, and is to be recorded. After `run.waiting`, the worker lets go."""
     if state.stopping:
-        return _wind_down(state, manifest, state.stopping)
-    if state.answer:
-        return _succeed(state, manifest, state.answer)
+        return _wind_down(state, manifest, state.stopping, now)
+    if state.answer and not state.calls:
+        return results.conclude(state, manifest, state.answer)
     if 0 < state.admission.deadline <= now:
-        return stop("deadline_exceeded", "The run passed its deadline. Raise `limits.deadline` if it needs longer.")
-    return _call_tools(state, manifest, now) if state.calls else _ask_model(state, manifest, now)
+        return facts.stop(*_PAST_DEADLINE)
+    if state.calls:
+        return _make_calls(state, manifest, now)
+    if not state.joined:
+        return _wait(state, "queued", Step(0), 0)
+    if state.memories is None and manifest.app.memory != "none":
+        return Work([Recall()], state.admission.deadline)
+    return _ask_model(state, manifest, now)
 
 
 def react(state: RunState, mail: Mail) -> Fact | None:
-    if mail.kind == "cancel" and not state.stopping:
-        return stop("cancelled", "The run was cancelled.")
-    return None
+    """Mail only says where to look. What a person decided is read from the tool gateway, by making the call again."""
+    if mail.kind == "cancel":
+        return None if state.stopping else facts.stop("cancelled", "The run was cancelled.")
+    if mail.kind == "turn":
+        return None if state.joined else Fact(facts.THREAD_JOINED)
+    call = state.calls.get(mail.step)
+    if call is None or call.result is not None:
+        return None
+    subject, _, decision = mail.kind.partition(".")
+    return Fact(facts.APPROVAL_DECIDED if subject == "approval" else facts.TOOL_RESOLVED, b"", decision, mail.step)
 
 
-def stop(code: str, message: str) -> Fact:
-    return Fact(facts.STOPPING, message.encode(), code)
+def hand_over(now: int) -> Fact:
+    """Lets go of a run that has nothing under way, for any worker to claim at once."""
+    return Fact(facts.WAITING, name="queued", retry_at=now)
 
 
-def prompt(state: RunState, manifest: Manifest, ask: AskModel) -> bytes:
-    """The messages of a model turn, as a JSON array."""
-    parts = [messages.said("system", manifest.app.prompt)] if manifest.app.prompt else []
-    parts += state.history
-    if manifest.tools and not ask.offer_tools:
-        parts.append(messages.said("user", "No more tools can be called. Answer now, with what you have."))
-    return b"[%b]" % b",".join(parts)
-
-
-def retry_time(state: RunState, manifest: Manifest, call: AskModel | CallTool, asked_for: float, now: int) -> int:
+def retry_time(state: RunState, manifest: Manifest, step: int, attempt: int, asked_for: float, now: int) -> int:
     """When to make the next attempt, or 0 when the attempts are spent. The jitter is the same on every replay."""
-    if call.attempt >= manifest.app.limits.attempts:
+    if attempt >= manifest.app.limits.attempts:
         return 0
-    jitter = 0.5 + zlib.crc32(f"{state.id}/{call.step}/{call.attempt}".encode()) / 2**33
-    backoff = min(_FIRST_BACKOFF_SECONDS * 2.0 ** (call.attempt - 1), _LONGEST_BACKOFF_SECONDS) * jitter
+    jitter = 0.5 + zlib.crc32(f"{state.id}/{step}/{attempt}".encode()) / 2**33
+    backoff = min(_FIRST_BACKOFF_SECONDS * 2.0 ** (attempt - 1), _LONGEST_BACKOFF_SECONDS) * jitter
     return now + int(max(backoff, asked_for) * SECOND)
 
 
-def _has_room_for_tools(step: int, manifest: Manifest) -> bool:
-    """A turn is offered tools only if a call, and a turn to read its result, still fit."""
-    return step + 2 <= manifest.app.limits.steps
+def tool_name(call: Call, manifest: Manifest) -> str:
+    """A name that the model made up is user content, and stays out of envelopes."""
+    tool = manifest.tools.get(call.name)
+    if tool is None:
+        return ""
+    return tool.compensate.tool if call.undoes and tool.compensate else tool.name
 
 
 def _ask_model(state: RunState, manifest: Manifest, now: int) -> Fact | Work:
     turn = state.turn
     if turn.trouble and not turn.retry_at:
         gave_up = f" Gave up after {turn.attempts} attempts." if turn.attempts > 1 else ""
-        return stop(turn.trouble.code, turn.trouble.message + gave_up)
+        return facts.stop(turn.trouble.code, turn.trouble.message + gave_up)
     if turn.retry_at > now:
         return _wait(state, "retry_wait", turn, turn.retry_at)
-    offer_tools = bool(manifest.tools) and _has_room_for_tools(turn.number, manifest)
+    if reason := limits.spent(state, manifest):
+        return facts.stop(*reason)
+    if not (state.limited or state.repairs) and (reason := limits.last_turn(state, manifest)):
+        return Fact(facts.LIMITED, reason.message.encode(), reason.code, turn.number)
+    offer_tools = bool(manifest.tools) and not (state.limited or state.repairs)
     return Work([AskModel(turn.number, turn.attempts + 1, offer_tools)], state.admission.deadline)
 
 
-def _call_tools(state: RunState, manifest: Manifest, now: int) -> Fact | Work:
-    limit = manifest.app.limits.steps
-    if not _has_room_for_tools(next(iter(state.calls)) - 1, manifest):
-        return stop("step_limit", f"The model still asked for tools at the limit of {limit} steps (`limits.steps`).")
-    ready: list[AskModel | CallTool] = []
-    retrying, unknown = [], []
-    for call in state.calls.values():
+def _make_calls(state: RunState, manifest: Manifest, now: int) -> Fact | Work:
+    ready: list[Action] = []
+    waiting: list[Call] = []
+    for position, call in enumerate(state.calls.values()):
         if call.result is not None:
             continue
-        if call.number >= limit:
-            return _closed(call, manifest, Reason("step_limit", "The run has no steps left for this call."))
-        if call.unknown:
-            unknown.append(call)
-        elif call.retry_at > now:
-            retrying.append(call)
+        if call.id and (fact := _without_calling(state, manifest, call, position)):
+            return fact
+        if call.waits_for == "needs_attention" or call.retry_at > now:
+            waiting.append(call)
         elif len(ready) < MOST_CALLS_AT_ONCE:
-            ready.append(CallTool(call.number, call.attempts + 1, call.name, call.arguments))
-    soonest = min(retrying, key=lambda call: call.retry_at, default=None)
+            ready.append(CallTool(call.number, call.attempts + 1, call, _approval_reason(state, call)))
+    soonest = _earliest(*(call.retry_at for call in waiting)) if waiting else 0
     if ready:
-        return Work(ready, _earliest(soonest.retry_at if soonest else 0, state.admission.deadline))
-    if soonest:
-        return _wait(state, "retry_wait", soonest, soonest.retry_at)
-    return _wait(state, "needs_attention", unknown[0], 0)
+        return Work(ready, _earliest(soonest, _deadline(state)))
+    # A retry moves by itself, so only a run that can do nothing but wait says that it waits on a person.
+    call = min(waiting, key=lambda call: ("", "needs_attention", "approval_wait").index(call.waits_for))
+    return _wait(state, call.waits_for or "retry_wait", call, soonest)
+
+
+def _without_calling(state: RunState, manifest: Manifest, call: Call, position: int) -> Fact | None:
+    if state.limited:
+        return facts.stop(state.limited.code, f"{state.limited.message} The model then asked for tools again.")
+    if state.repairs:
+        return facts.stop("output_invalid", "The model asked for tools instead of correcting its answer.")
+    if reason := limits.refuses_call(state, manifest, call.number, position):
+        return _closed(call, manifest, reason)
+    if state.inherited and not call.attempts and (twin := inherited_twin(state, call)):
+        fact = Fact(facts.TOOL_COMPLETED, twin.result or b"", twin.error, call.number, 1, tool_name(call, manifest))
+        fact.commit_status = "duplicate_suppressed"
+        return fact
+    return None
+
+
+def _approval_reason(state: RunState, call: Call) -> str:
+    if call.id and state.inherited and any(write.name == call.name for write in state.inherited):
+        return f"This is a fork of {state.admission.fork.run}, which already called this tool, with other arguments."
+    return ""
+
+
+def _deadline(state: RunState) -> int:
+    """A run that is stopping has only its compensations left, and they are not bound by it."""
+    return 0 if state.stopping else state.admission.deadline
 
 
 def _wait(state: RunState, status: str, step: Step, until: int) -> Fact:
     code, message = step.trouble or ("", "")
-    wake_at = _earliest(until, state.admission.deadline)
+    wake_at = _earliest(until, _deadline(state))
     return Fact(facts.WAITING, message.encode(), code, step.number, step.attempts, status, retry_at=wake_at)
 
 
@@ -128,27 +141,39 @@ def _earliest(*times: int) -> int:
 
 
 def _closed(call: Call, manifest: Manifest, reason: Reason) -> Fact:
-    name = call.name if call.name in manifest.tools else ""
-    return Fact(facts.TOOL_COMPLETED, reason.message.encode(), reason.code, call.number, call.attempts + 1, name)
+    body, name = reason.message.encode(), tool_name(call, manifest)
+    return Fact(facts.TOOL_COMPLETED, body, reason.code, call.number, call.attempts + 1, name)
 
 
-def _wind_down(state: RunState, manifest: Manifest, reason: Reason) -> Fact | Work:
-    """Every open call is closed with a result. For a write, the journal says what became of it."""
-    writes: list[AskModel | CallTool] = []
+def _wind_down(state: RunState, manifest: Manifest, reason: Reason, now: int) -> Fact | Work:
+    """Closes every open call with a result, undoes what is to be undone, latest first, and ends the run."""
+    if any(call.undoes for call in state.calls.values()):
+        return _make_calls(state, manifest, now)
+    if state.calls:
+        return _close_calls(state, manifest)
+    ending = "cancelled" if reason.code in _CANCELLATIONS else "failed"
+    writes = [call for exchange in state.exchanges for call in exchange.calls if not call.of_source]
+    for write in reversed(writes):
+        tool = manifest.tools[write.name] if write.commit_status == "committed" and not write.undone else None
+        if tool and tool.compensate and ending in tool.compensate.when:
+            if state.stopped_by_this_owner:
+                return hand_over(now)  # stopping may have raised the fences above this owner's epoch
+            step, name = state.turn.number, tool.compensate.tool
+            return Fact(facts.COMPENSATION_STARTED, str(write.number).encode(), step=step, name=name)
+    message = reason.message
+    if left := [f"`{w.name}` at step {w.number}" for w in writes if w.undone not in ("", "committed")]:
+        message += f" These writes could not be undone: {', '.join(left)}."
+    plain = reason.code == "cancelled" and not left
+    return Fact(f"run.{ending}", b"" if plain else message.encode(), reason.code, started_at=state.admitted_at)
+
+
+def _close_calls(state: RunState, manifest: Manifest) -> Fact | Work:
+    """The tool gateway says what became of a write, and withdraws a request for approval."""
+    asked: list[Action] = []
     for call in state.calls.values():
         if call.result is None:
             tool = manifest.tools.get(call.name)
-            if tool is None or tool.effect == "read":
-                return _closed(call, manifest, Reason("run_stopped", "The run stopped before this call ended."))
-            writes.append(CallTool(call.number, call.attempts + 1, call.name, call.arguments, closing=True))
-    if writes:
-        return Work(writes)
-    if reason.code == "cancelled":
-        return Fact(facts.CANCELLED, code=reason.code, started_at=state.admitted_at)
-    return Fact(facts.FAILED, reason.message.encode(), reason.code, started_at=state.admitted_at)
-
-
-def _succeed(state: RunState, manifest: Manifest, answer: Answer) -> Fact:
-    cut_short = bool(manifest.tools) and not _has_room_for_tools(state.turn.number - 1, manifest)
-    reason = _STOP_REASONS.get(answer.finish_reason) or ("step_limit" if cut_short else "completed")
-    return Fact(facts.SUCCEEDED, Content(text=answer.text).SerializeToString(), reason, started_at=state.admitted_at)
+            if not (call.publishes or call.waits_for or (tool and tool.effect == "write")):
+                return _closed(call, manifest, _NOT_ENDED)
+            asked.append(CallTool(call.number, call.attempts + 1, call, closing=True))
+    return Work(asked)

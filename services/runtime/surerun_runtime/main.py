@@ -10,7 +10,7 @@ from surerun_kernel.authority import RemoteAuthority
 from surerun_kernel.rpc.api import methods
 from surerun_kernel.service import Service, run_service
 from surerun_kernel.settings import ServiceSettings
-from surerun_kernel.topics import RUN_COMMANDS
+from surerun_kernel.topics import RUN_COMMANDS, TOOL_EVENTS
 from surerun_runtime.api import RuntimeApi
 from surerun_runtime.gateways import RemoteGateways
 from surerun_runtime.intake import Intake
@@ -27,6 +27,9 @@ class Settings(ServiceSettings):
     tool_gateway_address: str = Field(description="the tool gateway's gRPC address")
     advertise: str = Field("", description="where other replicas reach this one, if not at SURERUN_LISTEN")
     capacity: int = Field(10_000, ge=1, description="the most runs that this replica drives at once")
+    tenant_quota: int = Field(
+        5_000, ge=1, description="the most runs of one tenant at once, unless the operator set its own"
+    )
 
 
 async def start(service: Service[Settings]) -> None:
@@ -37,14 +40,19 @@ async def start(service: Service[Settings]) -> None:
     gateways = RemoteGateways(
         service.link("model gateway", settings.model_gateway_address),
         service.link("tool gateway", settings.tool_gateway_address),
+        control,
     )
     store = Store(service.database, service.log, lease.holder)
-    worker = Worker(store, World(gateways, RemoteAuthority(control), clock.now), settings.capacity)
+    worker = Worker(
+        store, World(gateways, RemoteAuthority(control), clock.now), settings.capacity, settings.tenant_quota
+    )
     service.resources.push_async_callback(worker.stop)
+    service.before_stop(worker.drain)
     intake = Intake(worker, store, control)
     api = RuntimeApi(worker, intake, store, lambda address: service.link("runtime", address))
     service.spawn(worker.work())
     service.subscribe(RUN_COMMANDS, intake.on_commands)
+    service.subscribe(TOOL_EVENTS, intake.on_tool_events)
     await service.listen(methods(runtime_pb2, "RuntimeService", api))
 
 

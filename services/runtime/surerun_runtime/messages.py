@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from surerun_kernel import strict_json
+
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -25,7 +27,8 @@ def said(role: str, text: str) -> bytes:
     return orjson.dumps({"role": role, "content": text})
 
 
-def tool_result(call_id: str, text: str) -> bytes:
+def tool_result(call_id: str, result: bytes, error: str) -> bytes:
+    text = f"Error ({error}): {result.decode()}" if error else result.decode()
     return orjson.dumps({"role": "tool", "tool_call_id": call_id, "content": text})
 
 
@@ -55,8 +58,12 @@ def read_turn(raw: bytes, step: int) -> Turn:
     return Turn(message.get("content") or "", calls, orjson.dumps(message) if mended else raw)
 
 
+def same_arguments(one: str, other: str) -> bool:
+    return one == other or (_parsed(one) is not None and _parsed(one) == _parsed(other))
+
+
 def _parsed(text: str) -> Any:
     try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError:
+        return strict_json.parse(text)
+    except ValueError:
         return None

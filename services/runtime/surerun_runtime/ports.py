@@ -1,6 +1,6 @@
 """What a run reaches the world through. Each call may raise `Unavailable`, and is then safe to make again."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +11,8 @@ from surerun_internal.v1.gateways_pb2 import (
     InvokeResponse,
     RaiseFenceRequest,
 )
+from surerun_internal.v1.memory_pb2 import RecallRequest, RecallResponse
+from surerun_internal.v1.runtime_pb2 import Turn
 from surerun_kernel.authority import Authority
 from surerun_kernel.clock import Clock
 from surerun_runtime.facts import Fact, Mail
@@ -31,11 +33,16 @@ class Journal(Protocol):
     async def take_mail(self) -> list[Mail]:
         """The mail that has not been taken. It is taken for good with the next commit."""
 
+    def earlier_turns(self, turn: Turn) -> AsyncIterator[RunState]:
+        """The runs before this turn in its thread, latest first. They have all ended."""
+
 
 class Gateways(Protocol):
     async def complete(self, request: CompleteRequest, on_text: Callable[[str], None]) -> CompleteResponse: ...
 
     async def invoke(self, request: InvokeRequest) -> InvokeResponse: ...
+
+    async def recall(self, request: RecallRequest) -> RecallResponse: ...
 
     async def fence(self, request: RaiseFenceRequest) -> None:
         """Raises the fence at both gateways."""

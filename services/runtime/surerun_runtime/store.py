@@ -1,11 +1,13 @@
 """The runtime's SQL edge: runs, their logs and their mailboxes."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import AsyncIterator, Iterable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from psycopg.types.json import Jsonb
 
+from surerun_internal.v1.runtime_pb2 import Turn
 from surerun_kernel.batching import Batcher
 from surerun_kernel.clock import SECOND
 from surerun_kernel.database import Database
@@ -16,7 +18,11 @@ from surerun_kernel.events.log import EventLog, Write
 from surerun_kernel.statuses import ENDED
 from surerun_kernel.topics import RUN_EVENTS
 from surerun_runtime.facts import Fact, Mail
-from surerun_runtime.state import RunState, fold
+from surerun_runtime.folding import fold, inherit
+from surerun_runtime.state import RunState
+
+_MOST_EARLIER_TURNS = 1000
+_TURNS_AT_ONCE = 20
 
 
 class RunKey(NamedTuple):
@@ -27,6 +33,8 @@ class RunKey(NamedTuple):
 class Snapshot(NamedTuple):
     last: Event
     admitted_at: int
+    in_motion: bool
+    """It is owned, or has mail that will wake it, whatever its last event says."""
     owner_address: str | None
     """Of the other live replica that owns the run."""
 
@@ -41,6 +49,7 @@ class SqlJournal:
         self._store = store
         self._key = key
         self._entity: Entity | None = None
+        self._place: dict[str, Any] = {}
         self._committed = self._head = head
         self._mail_read = mail_read
         self._staged: list[Event] = []
@@ -52,7 +61,9 @@ class SqlJournal:
 
     def stage(self, fact: Fact, state: RunState, now: int) -> None:
         if self._entity is None:
-            self._entity = Entity(RUN_EVENTS, *self._key, subject=state.admission.subject)
+            self._entity = Entity(RUN_EVENTS, *self._key, subject=state.admission.identity.subject)
+            if state.admission.HasField("turn") and not state.admission.HasField("fork"):
+                self._place = {"thread": state.admission.turn.thread_key, "turn": state.admission.turn.number}
         payload = _payload(fact, state, self.epoch)
         event = self._store.log.sealer.seal(self._entity, self._head, fact.operation, now, payload, fact.body)
         self._head = event.head
@@ -73,6 +84,7 @@ class SqlJournal:
             "status": "ended" if payload["status"] in ENDED else payload["status"],
             "wake_at": payload["retry_at"] / SECOND or None,
             "mail_read": self._mail_read,
+            **self._place,
         }
         if not self._committed.revision:
             change["admitted_at"] = self._staged[0].envelope["payload"]["started_at"]
@@ -82,11 +94,21 @@ class SqlJournal:
 
     async def take_mail(self) -> list[Mail]:
         rows = await self._store.database.fetch(
-            "SELECT kind, body FROM mailbox WHERE (tenant, run) = (%s, %s) AND number > %s ORDER BY number",
+            "SELECT kind, step FROM mailbox WHERE (tenant, run) = (%s, %s) AND number > %s ORDER BY number",
             (*self._key, self._mail_read),
         )
         self._mail_read += len(rows)
         return [Mail(*row) for row in rows]
+
+    async def earlier_turns(self, turn: Turn) -> AsyncIterator[RunState]:
+        rows = await self._store.database.fetch(
+            "SELECT tenant, run FROM runs WHERE (tenant, thread) = (%s, %s) AND turn < %s ORDER BY turn DESC LIMIT %s",
+            (self._key.tenant, turn.thread_key, turn.number, _MOST_EARLIER_TURNS),
+        )
+        for start in range(0, len(rows), _TURNS_AT_ONCE):
+            page = rows[start : start + _TURNS_AT_ONCE]
+            for state in await asyncio.gather(*(self._store.replay(RunKey(*row)) for row in page)):
+                yield state
 
 
 class Store:
@@ -97,11 +119,14 @@ class Store:
         self._snapshots = Batcher(self._snapshot)
 
     async def post(self, key: RunKey, mail_id: str, mail: Mail) -> None:
-        change = {"tenant": key.tenant, "run": key.run, "mail_id": mail_id, "mail_kind": mail.kind}
-        await self.log.commit(Write("/".join(key), change, data=mail.body))
+        change = {"tenant": key.tenant, "run": key.run, "mail_id": mail_id, "mail_kind": mail.kind, "step": mail.step}
+        await self.log.commit(Write("/".join(key), change))
 
-    async def claim(self, wanted: int) -> list[Any]:
-        return await self.database.fetch("SELECT * FROM claim_runs(%s, %s)", (self.worker, wanted))
+    async def tenants_due(self) -> list[str]:
+        return [row[0] for row in await self.database.fetch("SELECT tenants_due(%s)", (self.worker,))]
+
+    async def claim(self, wanted: int, quotas: dict[str, int]) -> list[Any]:
+        return await self.database.fetch("SELECT * FROM claim_runs(%s, %s, %s)", (self.worker, wanted, Jsonb(quotas)))
 
     async def with_mail(self) -> list[RunKey]:
         rows = await self.database.fetch(
@@ -124,7 +149,10 @@ class Store:
         events = await self.events(key)
         first = events[0].envelope["payload"]
         state = RunState(*key, first["app"], first["release"])
-        for event in events:
+        fold(state, _fact(events[0]))
+        if state.admission.HasField("fork"):
+            inherit(state, await self.replay(RunKey(key.tenant, state.admission.fork.run)))
+        for event in events[1:]:
             fold(state, _fact(event))
         return state
 
@@ -132,13 +160,14 @@ class Store:
         row = await self._snapshots.submit(key)
         if row.envelope is None:
             return None
-        return Snapshot(await self.log.load(Entity(RUN_EVENTS, *key), row), row.admitted_at, row.address)
+        return Snapshot(await self.log.load(Entity(RUN_EVENTS, *key), row), row.admitted_at, row.in_motion, row.address)
 
     async def _snapshot(self, keys: list[RunKey]) -> list[Any]:
         return await self.database.fetch(
             """
             SELECT found.* FROM jsonb_array_elements(%b) WITH ORDINALITY AS asked (key, place) LEFT JOIN LATERAL (
-                SELECT r.admitted_at, e.envelope, e.body, e.blob, e.subject, e.documents,
+                SELECT r.admitted_at, r.owner IS NOT NULL OR r.mail > r.mail_read AS in_motion,
+                    e.envelope, e.body, e.blob, e.subject, e.documents,
                     (SELECT address FROM leases WHERE holder = r.owner AND holder <> %s AND expires_at > now())
                 FROM runs r, LATERAL (
                     SELECT * FROM events WHERE (tenant, entity, topic, revision) = (r.tenant, r.run, %s, r.revision)

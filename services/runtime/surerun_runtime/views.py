@@ -8,7 +8,16 @@ from surerun_kernel.events.chain import Event
 from surerun_kernel.statuses import ENDED, STATUS_NUMBERS
 from surerun_runtime import facts
 
-_HAVE_A_REASON = {facts.CLAIMED, facts.STOPPING, facts.SUCCEEDED, facts.FAILED, facts.CANCELLED}
+_HAVE_A_REASON = {
+    facts.CLAIMED,
+    facts.STOPPING,
+    facts.SUCCEEDED,
+    facts.FAILED,
+    facts.CANCELLED,
+    facts.LIMITED,
+    facts.APPROVAL_DECIDED,
+    facts.TOOL_RESOLVED,
+}
 
 
 def run_view(last: Event, admitted_at: int) -> Run:
@@ -17,7 +26,6 @@ def run_view(last: Event, admitted_at: int) -> Run:
     payload = envelope["payload"]
     run = Run(
         id=envelope["entity_key"],
-        subject=last.entity.subject or "",
         app=payload["app"],
         release=payload["release"],
         status=STATUS_NUMBERS[payload["status"]],
@@ -33,7 +41,7 @@ def run_view(last: Event, admitted_at: int) -> Run:
     run.updated_at.FromMicroseconds(envelope["occurred_at"])
     if envelope["operation"] == facts.SUCCEEDED and body:
         run.output.MergeFromString(body)
-    elif envelope["operation"] in (facts.FAILED, facts.WAITING) and payload["code"]:
+    elif envelope["operation"] in (facts.FAILED, facts.CANCELLED, facts.WAITING) and body:
         run.error.code, run.error.message = payload["code"], body.decode()
     return run
 
@@ -48,6 +56,7 @@ def event_view(event: Event) -> RunEvent:
         step=payload["step"],
         attempt=payload["attempt"],
         epoch=payload["epoch"],
+        commit_status=payload["commit_status"],
         name="" if operation == facts.WAITING else payload["name"],
         reason=payload["code"] if operation in _HAVE_A_REASON else "",
     )
@@ -77,6 +86,12 @@ def _show_body(view: RunEvent, code: str, body: bytes) -> None:
             failure = orjson.loads(body)
             view.content.text, view.error.code, view.error.message = failure["text"], code, failure["error"]
         case facts.TOOL_COMPLETED if not code:
+            view.content.text, view.untrusted = body.decode(), True
+        case facts.MEMORY_RECALLED:
             view.content.text = body.decode()
+        case facts.APPROVAL_REQUESTED:
+            view.approval = body.decode()
+        case facts.COMPENSATION_STARTED:
+            view.content.json = f'{{"undoes": {int(body)}}}'
         case _ if body and code:
             view.error.code, view.error.message = code, body.decode()

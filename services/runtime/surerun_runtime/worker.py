@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from surerun_internal.v1.runtime_pb2 import Admission
 from surerun_kernel.clock import SECOND
 from surerun_kernel.errors import Fenced, Unavailable
 from surerun_kernel.events.avro import Envelope
@@ -36,7 +39,7 @@ class Owned:
 
 
 class Worker:
-    def __init__(self, store: Store, world: World, capacity: int) -> None:
+    def __init__(self, store: Store, world: World, capacity: int, default_quota: int) -> None:
         self.owned: dict[RunKey, Owned] = {}
         self.changes = Waiters()
         """Notified of each commit and live token."""
@@ -46,19 +49,24 @@ class Worker:
         self._world = world
         self._capacity = capacity
         self._due = asyncio.Event()
-        self._backlog = False
+        self._default_quota = default_quota
+        self._busy: Counter[str] = Counter()
+        self._backlog: set[str] = set()
+        """The tenants that have runs due which could not be claimed."""
+        self._mail_due = 0.0
         self._strays: float | None = None
         """Set when the database may list runs as ours that nothing here drives: how long to rest them."""
 
     async def record(self, key: RunKey, command: Envelope, admission: bytes) -> None:
         """Makes the run durable here, unless it already is. With room to spare, the same commit claims it."""
-        claiming = not self._backlog and len(self.owned) < self._capacity
-        journal = SqlJournal(self._store, key, int(claiming), Head())
         state = RunState(*key, command["payload"]["app"], command["payload"]["release"])
+        claiming = await self._may_start(key.tenant, Admission.FromString(admission))
+        journal = SqlJournal(self._store, key, int(claiming), Head())
         execution = Execution(state, journal, self._world, lambda: self.changes.notify(key))
         execution.record(Fact(facts.QUEUED, admission, started_at=command["occurred_at"]))
         if claiming:
             execution.claim()
+            execution.has_mail = not state.joined
         try:
             await persist(journal.commit)
         except Fenced:
@@ -66,8 +74,17 @@ class Worker:
         if claiming:
             self._own(key, Owned(journal, execution))
         else:
-            self._backlog = True
             self.nudge()
+
+    async def _may_start(self, tenant: str, admission: Admission) -> bool:
+        """A fork has its source to read first, and only a claim can count a quota across replicas."""
+        if admission.HasField("fork") or tenant in self._backlog or len(self.owned) >= self._capacity:
+            return False
+        try:
+            view = await self._world.authority.tenant(tenant)
+        except Unavailable:
+            return False
+        return not view.max_concurrent_runs and self._busy[tenant] < self._default_quota
 
     def nudge(self) -> None:
         """A run may have become due."""
@@ -93,20 +110,32 @@ class Worker:
         if self._strays is not None:
             await self._store.release_all_but(self.owned, self._strays)
             self._strays = None
+        tenants = await self._store.tenants_due()
+        self._backlog = await self._claim(tenants) if tenants else set()
+        if self.owned and time.monotonic() >= self._mail_due:
+            self._mail_due = time.monotonic() + _TICK_SECONDS / 2
+            for key in await self._store.with_mail():
+                self.notice_mail(key)
+
+    async def _claim(self, tenants: list[str]) -> set[str]:
+        """Returns the tenants that may still have runs due."""
+        views = await asyncio.gather(*map(self._world.authority.tenant, tenants))
+        quotas = {t: view.max_concurrent_runs or self._default_quota for t, view in zip(tenants, views, strict=True)}
         wanted = max(0, min(self._capacity - len(self.owned), _LARGEST_CLAIM))
         try:
-            claims = await self._store.claim(wanted)
+            claims = await self._store.claim(wanted, quotas)
         except Unavailable:
             self._strays = 0  # the claim may have committed
             raise
-        self._backlog = len(claims) == wanted
         for claim in claims:
             self._take(claim)
         if len(claims) == _LARGEST_CLAIM:
             self.nudge()
-        if self.owned:
-            for key in await self._store.with_mail():
-                self.notice_mail(key)
+        if len(claims) == wanted:
+            return set(tenants)
+        return {
+            t for t, view in zip(tenants, views, strict=True) if view.max_concurrent_runs or self._busy[t] >= quotas[t]
+        }
 
     def _take(self, claim: Any) -> None:
         key = RunKey(claim.tenant, claim.run)
@@ -119,6 +148,8 @@ class Worker:
                 return
             if former.task:
                 former.task.cancel()
+        else:
+            self._busy[key.tenant] += 1
         self.owned[key] = owned
         owned.task = asyncio.create_task(self._drive(key, owned))
 
@@ -130,8 +161,10 @@ class Worker:
                 owned.execution.claim()
                 if owned.has_mail:
                     owned.execution.notice_mail()
+            if not self._capacity:
+                owned.execution.drain()
             await owned.execution.drive()
-            self._after_wait(owned)
+            self._after_release(owned.execution, owned.journal)
         except Fenced:
             logger.info("run %s was taken over from epoch %d", key.run, owned.journal.epoch)
             self._strays = self._strays or 0
@@ -141,23 +174,31 @@ class Worker:
         finally:
             if self.owned.get(key) is owned:
                 del self.owned[key]
+                self._busy[key.tenant] -= 1
                 self.releases.notify(key)
                 self.changes.notify(key)
             if self._backlog:
                 self.nudge()
 
-    def _after_wait(self, owned: Owned) -> None:
-        """The tick would find the run when it is due, but up to a tick late."""
-        last = owned.journal.last
-        if last and last.envelope["operation"] == facts.WAITING:
-            seconds = (last.envelope["payload"]["retry_at"] - self._world.clock()) / SECOND
-            if owned.execution and owned.execution.has_mail:
-                self.nudge()
-            elif -1 < seconds < 10:
-                asyncio.get_running_loop().call_later(seconds + 0.002, self.nudge)
+    def _after_release(self, execution: Execution, journal: SqlJournal) -> None:
+        """The tick would find this run when it is due, or its thread's next turn, but up to a tick late."""
+        if execution.has_mail or execution.state.admission.HasField("turn"):
+            self.nudge()
+        retry_at = journal.last.envelope["payload"]["retry_at"] if journal.last else 0
+        if retry_at and (seconds := (retry_at - self._world.clock()) / SECOND) < 10:
+            asyncio.get_running_loop().call_later(seconds + 0.002, self.nudge)
+
+    async def drain(self) -> None:
+        """Lets each run finish the calls it has under way, and hands it over."""
+        self._capacity = 0
+        for owned in self.owned.values():
+            if owned.execution:
+                owned.execution.drain()
+        while tasks := [owned.task for owned in self.owned.values() if owned.task]:
+            await asyncio.wait(tasks)
 
     async def stop(self) -> None:
-        """Hands every run back, so that another worker need not wait for the lease to lapse."""
+        """Hands back the runs that have not drained, so that another worker need not wait for the lease to lapse."""
         tasks = [owned.task for owned in self.owned.values() if owned.task]
         for task in tasks:
             task.cancel()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from surerun_internal.v1.gateways_pb2 import CommitStatus, Failure, InvokeResponse
-from surerun_kernel.definitions.kinds import Tool, ToolSpec
+from surerun_kernel.definitions.tools import Tool, ToolSpec
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from surerun_internal.v1.gateways_pb2 import (
     InvokeRequest,
     InvokeResponse,
 )
-from surerun_kernel.definitions.kinds import ToolSpec
+from surerun_kernel.definitions.tools import ToolSpec
 from surerun_kernel.errors import Unavailable
 from surerun_kernel.events.chain import Head
 from surerun_kernel.gateway.fences import superseded

@@ -1,8 +1,6 @@
 """A tool call from end to end: resolve, validate, authorize, and dispatch, through the journal if it writes."""
 
 import asyncio
-import json
-import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -10,10 +8,11 @@ import jsonschema_rs
 from cachetools import LRUCache
 
 from surerun_internal.v1.gateways_pb2 import COMMIT_STATUS_UNKNOWN, InvokeRequest, InvokeResponse, Origin
+from surerun_kernel import strict_json
 from surerun_kernel.authority import Authority
 from surerun_kernel.batching import Flights
-from surerun_kernel.definitions.kinds import ToolSpec
 from surerun_kernel.definitions.manifest import Manifest
+from surerun_kernel.definitions.tools import ToolSpec
 from surerun_kernel.definitions.values import compile_schema
 from surerun_kernel.gateway.refusals import Refusal, check_key
 from surerun_kernel.patience import persist
@@ -66,8 +65,8 @@ class Pipeline:
         arguments = _parse(request.arguments)
         if (validator := self._validators.get((origin.release, spec.name))) is None:
             validator = self._validators[origin.release, spec.name] = compile_schema(spec.parameters)
-        if not validator.is_valid(arguments):
-            raise Refusal("invalid_arguments", _describe(validator, arguments))
+        if problems := strict_json.misfit(validator, arguments):
+            raise Refusal("invalid_arguments", f"The arguments do not fit the tool's schema: {problems}.")
         tenant = await self._authority.tenant(origin.tenant, origin.tenant_version)
         check_key(origin, tenant)
         return Dispatch(spec, tenant.tools[spec.name].definition, arguments, operation.key)
@@ -83,34 +82,14 @@ class Pipeline:
             return failed(COMMIT_STATUS_UNKNOWN, "run_stopped", message)
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text[:40]} is not a finite number")
-    return number
-
-
-_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
-
-
 def _parse(text: str) -> dict[str, Any]:
-    """With the standard library, which unlike orjson keeps an integer of any size exact."""
     try:
-        arguments = _decode(text) if text.strip() else {}
-        if "\\u" in text:
-            json.dumps(arguments, ensure_ascii=False).encode()  # refuses half of a surrogate pair
-    except (ValueError, RecursionError) as error:
+        arguments = strict_json.parse(text) if text.strip() else {}
+    except ValueError as error:
         raise Refusal("invalid_arguments", f"The arguments are not valid JSON: {error}.") from None
     if not isinstance(arguments, dict):
         raise Refusal("invalid_arguments", "The arguments must be a JSON object.")
     return arguments
-
-
-def _describe(validator: jsonschema_rs.Validator, arguments: dict[str, Any]) -> str:
-    problems = []
-    for error, _ in zip(validator.iter_errors(arguments), range(5), strict=False):
-        path = ".".join(map(str, error.instance_path))
-        problems.append((f"{path}: " if path else "") + error.message[:300])
-    return f"The arguments do not fit the tool's schema: {'; '.join(problems)}."
 
 
 def _no_such_tool(name: str, manifest: Manifest) -> str:

@@ -2,7 +2,8 @@ CREATE TABLE tenants (
     tenant        text COLLATE "C" PRIMARY KEY,
     version       bigint NOT NULL DEFAULT 1,  -- rises with every change that other services must respect
     restricted_at timestamptz NOT NULL DEFAULT '-infinity',  -- when a right was last taken away
-    created_at    timestamptz NOT NULL DEFAULT now()
+    created_at    timestamptz NOT NULL DEFAULT now(),
+    max_concurrent_runs integer NOT NULL DEFAULT 0
 );
 
 CREATE TABLE keys (
@@ -19,15 +20,16 @@ CREATE TABLE keys (
 
 -- JSON is kept as bytes here: jsonb would reorder a schema's properties and refuse a NUL in a prompt.
 CREATE TABLE definitions (
-    tenant     text COLLATE "C" REFERENCES tenants,
-    kind       text,
-    name       text,
-    spec       bytea NOT NULL,
-    credential text,
+    tenant      text COLLATE "C" REFERENCES tenants,
+    kind        text,
+    name        text,
+    spec        bytea NOT NULL,
+    credentials jsonb NOT NULL,  -- ids in a gateway's vault, by environment variable
+    key_id      text NOT NULL,   -- the key that last changed it
     PRIMARY KEY (tenant, kind, name)
 );
 
--- The address, credential and price of everything that a release has ever pinned.
+-- Definitions as the other services see them, with those of every model and tool that a release has ever pinned.
 CREATE TABLE bindings (
     tenant  text COLLATE "C" REFERENCES tenants,
     kind    text,
@@ -60,12 +62,24 @@ CREATE TABLE runs (
     app             text COLLATE "C" NOT NULL,
     release         text NOT NULL,
     subject         text COLLATE "C" NOT NULL,
+    actor           text COLLATE "C" NOT NULL,  -- differs from the subject when the key acted on its behalf
+    thread          text COLLATE "C",
+    forked_from     text,
     idempotency_key text COLLATE "C",
     request_hash    bytea,
     PRIMARY KEY (tenant, run)
 );
 CREATE UNIQUE INDEX ON runs (tenant, app, idempotency_key) WHERE idempotency_key IS NOT NULL;
 CREATE INDEX ON runs (tenant, subject, run);
+CREATE INDEX ON runs (tenant, actor, run) WHERE actor <> subject;
+CREATE INDEX ON runs (tenant, thread, run) WHERE thread IS NOT NULL;
+
+CREATE TABLE threads (
+    tenant     text COLLATE "C",
+    thread_key text COLLATE "C",
+    turns      integer NOT NULL,
+    PRIMARY KEY (tenant, thread_key)
+);
 
 -- Admitted runs of which no event has come back from the runtime yet.
 CREATE TABLE unrecorded (

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from surerun_kernel.definitions.kinds import Model, ModelSpec, ToolSpec
+from surerun_kernel.definitions.models import Model, ModelSpec
+from surerun_kernel.definitions.tools import ToolSpec
 
 
 def encode_tools(tools: Sequence[ToolSpec]) -> list[dict[str, object]]:

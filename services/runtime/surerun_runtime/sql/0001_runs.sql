@@ -11,10 +11,20 @@ CREATE TABLE runs (
     run         text COLLATE "C",
     owner       text COLLATE "C",
     head        bytea NOT NULL,
+    thread      text COLLATE "C",
+    turn        integer,
     PRIMARY KEY (tenant, run)
 ) WITH (fillfactor = 70);
 CREATE INDEX ON runs (owner, tenant) WHERE owner IS NOT NULL;
 CREATE INDEX ON runs (tenant, wake_at) WHERE wake_at IS NOT NULL;
+CREATE UNIQUE INDEX ON runs (tenant, thread, turn) WHERE thread IS NOT NULL;
+
+CREATE TABLE threads (
+    tenant    text COLLATE "C",
+    thread    text COLLATE "C",
+    open_turn integer NOT NULL,  -- every turn before it has ended
+    PRIMARY KEY (tenant, thread)
+);
 
 CREATE TABLE mailbox (
     tenant text COLLATE "C",
@@ -22,7 +32,7 @@ CREATE TABLE mailbox (
     id     text,
     number integer NOT NULL,
     kind   text NOT NULL,
-    body   bytea NOT NULL,
+    step   integer NOT NULL,
     PRIMARY KEY (tenant, run, id),
     FOREIGN KEY (tenant, run) REFERENCES runs
 );

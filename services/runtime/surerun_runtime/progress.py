@@ -1,0 +1,128 @@
+"""The loop rules: telling a run that is going nowhere from one that is working hard.
+
+A call makes progress when it succeeds with something to say, and the run has not had that answer to that call before.
+Both are compared by signature, which leaves out what changes by itself: key order, case, spacing, times and ids.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import orjson
+
+from surerun_kernel.definitions.apps import LoopRules
+
+_INCIDENTAL = re.compile(
+    rb"\d{4}-\d\d-\d\d[t ]\d\d:\d\d[\d:.]*"
+    rb"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    rb'|"(?:(?:request|trace|span|correlation)_?id|timestamp|took|(?:elapsed|duration|latency)_?ms)":[^,}]*'
+)
+_SHORT = 200
+_PERIODS = (2, 3, 4)
+
+
+class Observation(NamedTuple):
+    name: str
+    arguments: str
+    result: bytes
+    failed: bool
+    write: bool
+
+
+class _Mark(NamedTuple):
+    """One turn's calls."""
+
+    actions: tuple[int, ...]
+    names: frozenset[str]
+    repeats: int
+    """How many turns in a row, up to this one, made these calls and learnt nothing after the first."""
+    progress: bool
+
+
+@dataclass(slots=True)
+class Trail:
+    _marks: list[_Mark] = field(default_factory=list)
+    _first_results: dict[int, bytes] = field(default_factory=dict)
+    """Signing a result is put off until its call is repeated, which most never are."""
+    _signatures: dict[int, set[int]] = field(default_factory=dict)
+    _calls: int = 0
+    _useful_calls: int = 0
+
+    def add(self, turn: list[Observation]) -> None:
+        actions, novel, useful = [], False, 0
+        for seen in turn:
+            actions.append(action := hash((seen.name, _canonical(seen.arguments.encode()))))
+            if self._is_new(action, seen):
+                novel = True
+                useful += not seen.failed and (seen.write or not _says_nothing(seen.result))
+        self._calls += len(turn)
+        self._useful_calls += useful
+        same = tuple(sorted(actions))
+        repeats = self._marks[-1].repeats + 1 if self._marks and self._marks[-1].actions == same and not novel else 1
+        self._marks.append(_Mark(same, frozenset(seen.name for seen in turn), repeats, useful > 0))
+
+    def _is_new(self, action: int, seen: Observation) -> bool:
+        if (first := self._first_results.get(action)) is None:
+            self._first_results[action] = seen.result
+            return True
+        if (known := self._signatures.get(action)) is None:
+            known = self._signatures[action] = {_signature(first)}
+        signature = _signature(seen.result)
+        is_new = signature not in known
+        known.add(signature)
+        return is_new
+
+    def broken_rule(self, rules: LoopRules) -> tuple[str, str] | None:
+        """The first rule, in their order of precedence, that the latest turn breaks, with what to say of it."""
+        if not self._marks or self._marks[-1].names <= set(rules.exempt):
+            return None
+        if not self._marks[-1].progress and (rule := self._going_round(rules)):
+            return rule
+        if self._useful_calls and 0 < rules.amplification < self._calls / self._useful_calls:
+            return "amplification", f"Only {self._useful_calls} of {self._calls} calls made progress."
+        return None
+
+    def _going_round(self, rules: LoopRules) -> tuple[str, str] | None:
+        if 0 < rules.exact_repeat <= self._marks[-1].repeats:
+            return "exact_repeat", f"The same call got the same result {rules.exact_repeat} times in a row."
+        fruitless = []
+        for mark in reversed(self._marks):
+            if mark.progress:
+                break
+            if not mark.names <= set(rules.exempt):
+                fruitless.append(mark.actions)
+        for period in _PERIODS if rules.cycle else ():
+            pattern = fruitless[:period]
+            lap = fruitless[: period * rules.cycle]
+            if len(lap) == period * rules.cycle and lap == pattern * rules.cycle and len(set(pattern)) > 1:
+                return "cycle", f"A pattern of {period} turns came round {rules.cycle} times without progress."
+        if 0 < rules.stall <= len(fruitless):
+            return "stall", f"{rules.stall} turns in a row made no progress."
+        return None
+
+
+def _canonical(data: bytes) -> bytes:
+    with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
+        data = orjson.dumps(orjson.loads(data), option=orjson.OPT_SORT_KEYS)
+    return b"".join(data.lower().split())
+
+
+def _signature(result: bytes) -> int:
+    return hash(_INCIDENTAL.sub(b"", _canonical(result)))
+
+
+def _says_nothing(result: bytes) -> bool:
+    if len(result) > _SHORT:
+        return False
+    try:
+        return _is_empty(orjson.loads(result))
+    except orjson.JSONDecodeError:
+        return not result.strip()
+
+
+def _is_empty(value: Any) -> bool:
+    """Such as `[]`, or `{"results": [], "count": 0}`. A lone 0 or false is an answer."""
+    if isinstance(value, dict):
+        return not any(value.values()) and (not value or any(map(_is_empty, value.values())))
+    return value in ("", [], None)
