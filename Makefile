@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I proto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy
+PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
 .PHONY: demo test lint proto pin bench drills
 
@@ -24,8 +25,8 @@ proto: .venv/ready
 	$(PROTOC) --python_out=kernel --mypy_out=quiet:kernel proto/surerun_internal/v1/*.proto
 
 pin: .venv/ready
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate \
-		pyproject.toml --group dev --output-file requirements/dev.txt
+	$(PIN) pyproject.toml --group dev --output-file requirements/dev.txt
+	$(PIN) --group bench --output-file requirements/bench.txt
 
 .venv/ready: pyproject.toml requirements/dev.txt
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }

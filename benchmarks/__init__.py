@@ -1,0 +1,1 @@
+"""Benchmarks. `README.md` in this folder gives the method."""
