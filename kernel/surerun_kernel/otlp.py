@@ -15,6 +15,7 @@ from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
@@ -50,7 +51,10 @@ class OtlpTelemetry:
     def emit(self, span: FinishedSpan) -> None:
         """Each span is sampled as if it were the root, so a ratio keeps or drops whole traces."""
         trace = int(span.trace_id, 16)
-        if not self._spans or not self._sampler.should_sample(None, trace, span.name).decision.is_sampled():
+        if (
+            not self._spans
+            or self._sampler.should_sample(None, trace, span.name).decision is not Decision.RECORD_AND_SAMPLE
+        ):
             return
         readable = ReadableSpan(
             span.name,
@@ -87,4 +91,4 @@ def _observe_process(meter: Meter) -> None:
         ("process.thread.count", "{thread}", process.num_threads),
         ("process.unix.file_descriptor.count", "{file_descriptor}", process.num_fds),
     ):
-        meter.create_observable_up_down_counter(name, [lambda _, read=read: [Observation(read())]], unit)  # type: ignore[misc]
+        meter.create_observable_up_down_counter(name, [lambda _, read=read: [Observation(read())]], unit)

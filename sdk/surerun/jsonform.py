@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor
 from google.protobuf.message import Message
@@ -44,10 +44,11 @@ def to_json(message: Message) -> dict[str, Any]:
 
 def from_json(data: Any, message_type: type[AnyMessage], text: Mapping[str, str] | None = None) -> AnyMessage:
     """`text` holds further fields as a URL or a header carries them: numbers and booleans spelled out."""
+    descriptor = cast(Descriptor, message_type.DESCRIPTOR)
     try:
-        fields = _read(message_type.DESCRIPTOR, data)
+        fields = _read(descriptor, data)
         if text:
-            spelled = _read(message_type.DESCRIPTOR, _from_text(message_type.DESCRIPTOR, text))
+            spelled = _read(descriptor, _from_text(descriptor, text))
             for name, value in spelled.items():
                 if fields.setdefault(name, value) != value:
                     raise _Misfit("given twice, with different values").within(name)
@@ -302,5 +303,5 @@ def _from_text(descriptor: Descriptor, text: Mapping[str, str]) -> dict[str, Any
         field = descriptor.fields_by_name.get(name)
         if field and field.type != FieldDescriptor.TYPE_STRING and not field.enum_type and not field.message_type:
             with suppress(ValueError):
-                data[name] = loads(value.lower())
+                data[name] = spelled if isinstance(spelled := loads(value.lower()), int | float) else value
     return data

@@ -13,7 +13,7 @@ _WORD = re.compile(r"(?!sk[-_])[A-Za-z_$][A-Za-z_ .-]{0,31}\d{0,2}")
 class Problems:
     def __init__(self, filename: str) -> None:
         self._filename = filename
-        self._found: dict[tuple[int, str], None] = {}
+        self._found: list[tuple[int, str]] = []
 
     def where(self, line: int) -> str:
         return f"{_printable(self._filename[-200:])}:{line}" if self._filename else f"line {line}"
@@ -22,7 +22,7 @@ class Problems:
         """Raises at once when the list is full, so a file of nothing but mistakes is cheap to refuse."""
         if len(self._found) == MOST_PROBLEMS:
             raise Invalid(f"{self._listing()}\nThere are more problems. Fix these first.")
-        self._found[line, message] = None
+        self._found.append((line, message))
 
     def stop(self, line: int, message: str) -> NoReturn:
         """For a problem after which nothing more can be read."""
@@ -34,7 +34,7 @@ class Problems:
             raise Invalid(self._listing())
 
     def _listing(self) -> str:
-        in_order = sorted(self._found, key=lambda problem: problem[0])
+        in_order = sorted(dict.fromkeys(self._found), key=lambda problem: problem[0])
         return "\n".join(f"{self.where(line)}: {_printable(message)}" for line, message in in_order)
 
 

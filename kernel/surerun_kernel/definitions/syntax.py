@@ -15,6 +15,7 @@ Events = Iterator[tuple[int, Any]]
 """Each with its line."""
 
 _SPACE = re.compile(r"[ \t\n]*")
+_SEPARATOR = re.compile(r"^---[ \t]*+$", re.MULTILINE)
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}\n]|[^\[\]{},:" \t\n]+')
 _JSON_CHECKER = json.JSONDecoder(parse_int=len, parse_float=len)
 _BRACKETS = {
@@ -23,7 +24,16 @@ _BRACKETS = {
     "[": yaml.SequenceStartEvent(None, None, True),
     "]": yaml.SequenceEndEvent(),
 }
+_NO_COMMENTS = "JSON has no comments. Remove this one, or write YAML and start it with #."
+# libyaml would turn the first into a space without a word, and takes quadratic time over many of the second.
+_NOT_FOR_LIBYAML = {
+    "[\x85\u2028\u2029]": "this line holds an invisible Unicode line separator. Use an ordinary line break.",
+    r"(?m)^%TAG": "YAML tags are not supported. Remove this directive.",
+    r"\A\s*+```": "this is a Markdown code fence. Remove it, and the one at the end.",
+    r"\A\s*+/[/*]": _NO_COMMENTS,
+}
 _REMEDIES = {
+    "nesting depth": "It is too many levels deep. Flatten it.",
     "mapping values are not allowed": "Check the indentation, and put quotes around text that holds `: `.",
     "cannot start any token": "Put quotes around text that starts with a sign such as @, % or `.",
     "escape": "Inside double quotes, write a backslash as \\\\, or use single quotes.",
@@ -40,16 +50,28 @@ def events(source: str, problems: Problems) -> Events:
     """JSON has its own reader: libyaml refuses JSON Lines, long keys, and the escapes that JSON uses for emoji."""
     text = _tidy(source, problems)
     json_error = None
-    if text.lstrip().startswith(("{", "[")):
+    joined = _SEPARATOR.sub("", text)
+    if joined.lstrip().startswith(("{", "[")):
         try:
-            _check_json(text)
+            _check_json(joined)
         except json.JSONDecodeError as error:
+            if joined.startswith(("//", "/*"), error.pos):
+                problems.stop(error.lineno, _NO_COMMENTS)
             json_error = error
         except RecursionError:
             pass  # either reader's events show the nesting, to whoever limits it
         else:
-            yield from _json_events(text)
+            yield from _json_events(joined)
             return
+    yield from _yaml_events(text, problems, json_error)
+
+
+def _yaml_events(text: str, problems: Problems, json_error: json.JSONDecodeError | None) -> Events:
+    """Of text that is neither YAML nor JSON, the reader that got further says what is wrong."""
+    for pattern, message in _NOT_FOR_LIBYAML.items():
+        if found := re.search(pattern, text):
+            problems.stop(text.count("\n", 0, found.end()) + 1, message)
+    event: Any
     try:
         for event in yaml.parse(text, yaml.CSafeLoader):
             yield event.start_mark.line + 1, event
@@ -60,7 +82,8 @@ def events(source: str, problems: Problems) -> Events:
         line, message = _explain(error, text)
         if json_error and json_error.lineno >= line:
             cause = json_error.msg.removesuffix(" at").removesuffix(" starting")
-            problems.stop(json_error.lineno, f"not valid JSON at column {json_error.colno}: {cause}.")
+            remedy = "Check the commas, quotes and brackets."
+            problems.stop(json_error.lineno, f"not valid JSON at column {json_error.colno}: {cause}. {remedy}")
         problems.stop(line, message)
 
 
@@ -106,5 +129,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
         cause += f" that starts on line {error.context_mark.line + 1}"
     if "flow" not in cause and re.match(r" *(\t|\xa0)", lines[line - 1]):
         return line, "this line is indented with a tab or a no-break space. YAML needs plain spaces."
+    for number in (line, line - 1):
+        if number and ":\xa0" in lines[number - 1]:
+            return number, "a no-break space follows the colon. YAML needs a plain space."
     remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in cause), "Check the indentation and quotes.")
     return line, f"not valid YAML: {cause}. {remedy}"

@@ -27,7 +27,7 @@ _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": 
 _INTEGER = re.compile(r"[-+]?[0-9]+|0o[0-7]+|0x[0-9a-fA-F]+")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]++|[0-9]++(\.[0-9]*+)?)([eE][-+]?[0-9]++)?")
 _NOT_FINITE = re.compile(r"[-+]?(\.(inf|Inf|INF)|Infinity)|\.(nan|NaN|NAN)|NaN")
-_SECRET = re.compile(r"(api.?key|token|secret|password|authorization|credentials?)(:.*)?$", re.IGNORECASE)
+_SECRET = re.compile(r"(key|token|secret|password|authorization|credentials?)(:.*)?$", re.IGNORECASE)
 _EXPECTED = {
     ("string_type",): "text. If it starts with { or [, put quotes around it",
     ("int_type", "int_parsing", "int_from_float"): "a whole number, in digits alone and without quotes",
@@ -141,19 +141,25 @@ class _Reading:
 
     def report(self, document: Node, model: type[BaseModel], error: ErrorDetails) -> None:
         node, annotation, path = _locate(document, model, error["loc"])
+        written = node.value if isinstance(node.value, str) else ""
         if error["type"] == "missing":
             message = f"`{error['loc'][-1]}` is missing. Give it a value."
             path = path[:-1] if node.is_null else path
         elif expected := next((text for types, text in _EXPECTED.items() if error["type"] in types), None):
             message = f"expected {expected}."
         elif error["type"] == "literal_error":
-            choices = _shape(annotation).choices
-            message = f"expected {error['ctx']['expected']}.{nearest(str(node.value), choices)}"
+            message = f"expected {error['ctx']['expected']}.{nearest(written, _shape(annotation).choices)}"
         else:
-            message = re.sub(r"^(Value error, |(Decimal input|Input|String|Tuple) (?=should))", "", error["msg"])
-            message = f"{message[:300].rstrip('.')}."
+            message = _reworded(error["msg"], written)
         if not any(place == path and f"`{key}` is missing" in message for place, key in self._misspelt):
             self._problems.add(node.line, f"{_prefix(path)}{message}")
+
+
+def _reworded(message: str, written: str) -> str:
+    """A library's message may quote part of the value, such as the password that it took for a URL's port."""
+    message = re.sub(r"^(Value error, |(Decimal input|Input|String|Tuple) (?=should))", "", message)
+    message = re.sub(r"'([^']+)'", lambda quoted: "'…'" if quoted[1] in written else quoted[0], message[:3000])
+    return f"{message[:300].rstrip('.')}."
 
 
 def _locate(node: Node, annotation: Any, location: _Path) -> tuple[Node, Any, _Path]:
