@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from surerun import errors
+
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 
 
@@ -99,8 +101,9 @@ def down(as_json: bool) -> None:
 @_json_option
 def logs(name: str | None, follow: bool, lines: int, as_json: bool) -> None:
     """Show what the process NAME has logged, or all of them. With --json, each line is an object."""
+    from surerun_cli.render.text import safe
     from surerun_cli.stack.home import Home
-    from surerun_cli.stack.tails import Tail, printable
+    from surerun_cli.stack.tails import Tail
 
     home = Home.from_environment()
     names = sorted(log.stem for log in home.logs.glob("*.log"))
@@ -113,7 +116,7 @@ def logs(name: str | None, follow: bool, lines: int, as_json: bool) -> None:
     while True:
         for each, tail in tails.items():
             for line in tail.read():
-                text = printable(line) if name else f"{each:{width}} | {printable(line)}"
+                text = safe(line) if name else f"{each:{width}} | {safe(line)}"
                 click.echo(json.dumps({"process": each, "line": line}) if as_json else text)
         if not follow:
             return
@@ -122,15 +125,14 @@ def logs(name: str | None, follow: bool, lines: int, as_json: bool) -> None:
 
 @contextmanager
 def _reported() -> Iterator[None]:
-    from surerun_cli.stack.tails import printable
+    """Turns the launcher's errors into the client's, which the main command prints."""
     from surerun_kernel.errors import Conflict, Invalid, SurerunError
 
     try:
         yield
     except (SurerunError, OSError) as error:
-        failure = click.ClickException(printable(str(error)))
-        failure.exit_code = 2 if isinstance(error, Invalid | Conflict) else 1
-        raise failure from error
+        kind = errors.Invalid if isinstance(error, Invalid | Conflict) else errors.Unavailable
+        raise kind(str(error)) from error
 
 
 def _show(described: dict[str, Any], as_json: bool) -> None:

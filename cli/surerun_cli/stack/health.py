@@ -14,6 +14,7 @@ from surerun_cli.stack.records import Record
 SERVING = "serving"
 STARTING = "starting"
 _PATIENCE_SECONDS = 2
+_CHECK = "/grpc.health.v1.Health/Check"
 
 
 def health_of(home: Home, plan: Plan, name: str) -> str:
@@ -68,12 +69,12 @@ def _postgres_answers(url: str) -> bool:
 def _service_answers(address: str) -> bool:
     import grpc
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-    from grpc_health.v1.health_pb2_grpc import HealthStub
 
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     with grpc.insecure_channel(f"ipv4:{address}", options) as channel:
+        check = channel.unary_unary(_CHECK, HealthCheckRequest.SerializeToString, HealthCheckResponse.FromString)
         try:
-            answer = HealthStub(channel).Check(HealthCheckRequest(), timeout=_PATIENCE_SECONDS)
+            answer = check(HealthCheckRequest(), timeout=_PATIENCE_SECONDS)
         except grpc.RpcError:
             return False
     return bool(answer.status == HealthCheckResponse.SERVING)

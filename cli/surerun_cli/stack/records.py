@@ -94,13 +94,14 @@ def end_all(home: Home) -> list[str]:
     """Ends every recorded process but the caller, stage by stage, and names those that were running."""
     records = _others(home)
     running = [record.name for record in records if record.process()]
+    for record in records:  # a paused process could neither stop, nor answer those that are stopping
+        _send(record.family(), signal.SIGCONT)
     while records := _others(home):  # read again: until the supervisor has ended, it replaces what dies
         first = min(record.ending.stage for record in records)
         stage = [record for record in records if record.ending.stage == first]
         leaders = [(record, leader) for record in stage if (leader := record.process())]
         for record, leader in leaders:
             _send([leader], record.ending.signal)
-            _send(record.family(), signal.SIGCONT)
         asked = time.monotonic()
         for record, leader in leaders:
             _await_end([leader], asked + record.ending.grace_seconds - time.monotonic())

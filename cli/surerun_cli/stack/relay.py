@@ -27,7 +27,6 @@ _ABSENT = "no connector"
 _SETTINGS = {
     "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
     "plugin.name": "pgoutput",
-    "topic.prefix": "surerun",
     "publication.name": PUBLICATION,
     "publication.autocreate.mode": "disabled",  # or Debezium drops the column list, and bodies leave the database
     "table.include.list": ",".join(f"{schema}.{table}" for schema, table in OUTBOX_TABLES),
@@ -122,6 +121,7 @@ class Relay:
         server = conninfo_to_dict(self._installation.url(RELAY))
         return {
             **_SETTINGS,
+            "topic.prefix": self._name,
             "slot.name": self._installation.slot,
             "database.hostname": str(server["host"]),
             "database.port": str(server.get("port", 5432)),

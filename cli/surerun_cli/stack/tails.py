@@ -26,8 +26,3 @@ class Tail:
                 self._offset += len(line)
                 lines.append(line)
         return [line.decode(errors="replace").rstrip() for line in lines]
-
-
-def printable(text: str) -> str:
-    """A log may quote anything, and none of it may drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
