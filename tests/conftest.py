@@ -6,7 +6,7 @@ names one. Each profile's stack starts once, and `-k embedded` or `-k kafka` sel
 | Fixture | Is |
 |---|---|
 | `cluster` | the session's `LocalCluster`, with two runtimes; `cluster.command("runs", "list")` runs `surerun` on it |
-| `tenant` | a new `Tenant`: its `name`, its admin `key`, `client`, `http` and `deploy` |
+| `tenant` | a new `Tenant`: its `name`, its admin `key`, `client`, `http`, `deploy`, `reaches` and `events` |
 | `client`, `http` | that tenant's `AsyncClient`, and its aiohttp session for paths such as `/v1/runs` |
 | `stranger` | a second new `Tenant` |
 | `backends` | the session's scripted models and tools; their faults end with the test |

@@ -8,9 +8,10 @@ from typing import Any
 
 import aiohttp
 
-from surerun import AsyncClient
+from surerun import AsyncClient, Record, Run
 from surerun_harness.clusters.abstract import Cluster
 from surerun_harness.scripted import ScriptedModel, ScriptedTool, app, definitions
+from surerun_harness.waiting import eventually
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,18 @@ class Tenant:
     async def deploy(self, model: ScriptedModel, *tools: ScriptedTool, **options: Any) -> None:
         """Applies the model, the tools and an app of them. `options` are its `name` (`app`), `prompt` and limits."""
         await self.client.apply(definitions(app(model, *tools, **options), model, *tools))
+
+    async def reaches(self, run: str, status: str) -> Run:
+        """The run, once it has this status."""
+
+        async def arrived() -> list[Run]:
+            return [now] if (now := await self.client.get(run)).status == status else []
+
+        return (await eventually(arrived, f"{run} to be {status}"))[0]
+
+    async def events(self, run: str) -> list[Record]:
+        """The run's durable events, once it has ended."""
+        return [event async for event in self.client.watch(run) if event.sequence]
 
 
 @asynccontextmanager

@@ -21,3 +21,19 @@ async def eventually(probe: Callable[[], Value | Awaitable[Value]], what: str = 
             raise TimeoutError(f"Waited {seconds:g} s in vain for {what or 'a condition'}.")
         await asyncio.sleep(pause)
         pause = min(pause * 1.5, 0.05)
+
+
+async def lasting(problems: Callable[[], Awaitable[list[str]]], *, seconds: float = 30) -> list[str]:
+    """Nothing, as soon as `problems` finds none. Otherwise those that are left after `seconds`."""
+    found: list[str] = []
+
+    async def gone() -> bool:
+        found[:] = await problems()
+        return not found
+
+    try:
+        await eventually(gone, seconds=seconds)
+    except TimeoutError:
+        if not found:  # it was `problems` that timed out
+            raise
+    return found

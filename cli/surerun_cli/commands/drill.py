@@ -1,0 +1,68 @@
+"""`surerun drill`."""
+
+import asyncio
+import json
+import signal
+from pathlib import Path
+
+import click
+
+from surerun_cli.commands.conventions import json_option
+from surerun_cli.render.output import console, print_json, print_table, remark, say, styled
+from surerun_harness.clusters.abstract import ClusterError
+from surerun_harness.clusters.local import LocalCluster
+from surerun_harness.drills import DRILLS, Result
+
+
+@click.command(epilog="\b\nDrills:\n" + "\n".join(f"  {each.id}  {each.title}." for each in DRILLS.values()))
+@click.argument("id", type=click.Choice(list(DRILLS), case_sensitive=False), metavar="ID")
+@click.option("--kafka", is_flag=True, help="Drill the Kafka profile.")
+@click.option(
+    "--out",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE",
+    help="Where the result goes, as JSON.  [default: drill-ID-PROFILE.json]",
+)
+@json_option
+def drill(id: str, kafka: bool, out: Path | None, as_json: bool) -> None:
+    """Inject a fault into a throw-away stack, and check that the guarantees hold. Exits with 1 if one does not.
+
+    The stack in SURERUN_HOME is not touched.
+    """
+    chosen = DRILLS[id]
+    cluster = LocalCluster(kafka=kafka, scale=chosen.scale)
+    out = out or Path(f"drill-{id}-{cluster.profile}.json")
+    if not out.parent.is_dir():
+        raise click.BadParameter(f"there is no folder {out.parent}. Make it first.", param_hint="--out")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the stack is removed
+        signal.signal(number, signal.default_int_handler)
+    remark(f"{id}: {chosen.title}. Starting a stack in the {cluster.profile} profile; a first start downloads it.")
+    try:
+        with cluster:
+            result = asyncio.run(chosen.run(cluster))
+    except ClusterError as error:
+        raise click.ClickException(str(error)) from error
+    if as_json:
+        print_json(result.to_json())
+    else:
+        _show(result)
+    try:
+        out.write_text(json.dumps(result.to_json(), indent=2) + "\n")
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
+    remark(f"The result is in {out}.")
+    if not result.passed:
+        raise SystemExit(1)
+
+
+def _show(result: Result) -> None:
+    for check in result.checks:
+        verdict = styled("held    ", "green") if check.held else styled("VIOLATED", "red")
+        console().print(verdict, styled(check.claim), soft_wrap=True)
+        for violation in check.violations:
+            say(f"           {violation}")
+    if result.error:
+        say(f"The drill broke off. {result.error}")
+    measured = [(name, f"{value:g}") for name, value in result.measurements.items()]
+    print_table(("MEASURED", "VALUE"), measured, empty="Nothing was measured.")
+    say(f"{result.drill} {'passed' if result.passed else 'FAILED'} in {result.seconds:g} s.")

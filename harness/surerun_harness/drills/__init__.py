@@ -1,0 +1,11 @@
+"""Drills: faults done to real processes, judged by oracles that do not take the product's word.
+
+To add one, write a module here that defines a `Drill`, and list it below.
+"""
+
+from surerun_harness.drills import crash, idempotency, takeover
+from surerun_harness.drills.drill import Check, Drill, Result, Stage
+
+__all__ = ["DRILLS", "Check", "Drill", "Result", "Stage"]
+
+DRILLS = {drill.id: drill for drill in (idempotency.P01, takeover.P03, crash.R01)}

@@ -1,0 +1,109 @@
+"""Each oracle fails once the protection that it checks is taken out of a throw-away database."""
+
+import psycopg
+import pytest
+
+from surerun_harness.clusters.local import LocalCluster
+from surerun_harness.drills import DRILLS, crash
+
+
+@pytest.fixture(scope="module")
+def stack():
+    with LocalCluster(scale={"runtime": 2}) as cluster:
+        yield cluster
+
+
+class Sabotage:
+    def __init__(self, admin):
+        self.admin = admin
+        self.repairs = []
+
+    def rewrite(self, function, old, new):
+        [source] = self.admin.execute("SELECT pg_get_functiondef(%s::regproc)", [function]).fetchone()
+        assert old in source, f"{function} has changed, and this test must follow it"
+        self.admin.execute(source.replace(old, new))
+        self.repairs.append(source)
+
+    def approve_every_write(self, schema):
+        """The gateway is told that each write is new and durable, and nothing is stored."""
+        self.rewrite(f"{schema}.commit_writes", "apply_writes(writes, data)", "array_fill('ok'::text, '{10000}')")
+        self.rewrite(f"{schema}.commit_writes", "RETURN verdicts", "RETURN verdicts[:jsonb_array_length(writes)]")
+        self.rewrite(f"{schema}.commit_writes", "headers <> '[]'", "false")
+
+    def ignore(self, change, table, when="true"):
+        self.admin.execute(
+            "CREATE OR REPLACE FUNCTION ignore() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';"
+            f"CREATE TRIGGER ignore BEFORE {change} ON {table} FOR EACH ROW WHEN ({when}) EXECUTE FUNCTION ignore()"
+        )
+        self.repairs.append(f"DROP TRIGGER ignore ON {table}")
+
+
+@pytest.fixture
+def sabotage(stack):
+    with psycopg.connect(stack.connection.database, autocommit=True) as admin:
+        yield (sabotage := Sabotage(admin))
+        for repair in reversed(sabotage.repairs):
+            admin.execute(repair)
+
+
+async def test_p01_fails_without_the_unique_index(stack, sabotage):
+    [(index, definition)] = sabotage.admin.execute(
+        "SELECT indexname, indexdef FROM pg_indexes WHERE schemaname = 'control' AND indexdef ~ 'UNIQUE.*idempotency'"
+    )
+    sabotage.admin.execute(f"DROP INDEX control.{index}")
+    sabotage.repairs += [definition, "UPDATE control.runs SET idempotency_key = NULL"]
+
+    result = await DRILLS["P01"].run(stack)
+
+    assert set(result.violated) == {"one_effect", "same_answer", "other_body_refused"}
+    assert not result.passed
+
+
+async def test_p03_fails_when_the_gateways_keep_no_fence(stack, sabotage):
+    for schema in ("model_gateway", "tool_gateway"):
+        sabotage.ignore("INSERT", f"{schema}.fences")
+
+    result = await DRILLS["P03"].run(stack)
+
+    assert set(result.violated) == {"model_call_refused", "read_refused", "write_refused"}
+
+
+async def test_p03_fails_when_a_claim_keeps_the_epoch_and_the_gateways_remember_nothing(stack, sabotage):
+    sabotage.rewrite("runtime.claim_runs", "epoch = epoch + 1", "epoch = epoch")
+    for schema in ("model_gateway", "tool_gateway"):
+        sabotage.approve_every_write(schema)
+
+    result = await DRILLS["P03"].run(stack)
+
+    assert {"linearizable", "nothing_repeated"} <= set(result.violated)
+
+
+async def test_r01_fails_when_the_gateways_remember_nothing(stack, sabotage, monkeypatch):
+    monkeypatch.setattr(crash, "CATCH_UP_SECONDS", 1)
+    for schema in ("model_gateway", "tool_gateway"):
+        sabotage.approve_every_write(schema)
+
+    result = await DRILLS["R01"].run(stack)
+
+    assert {"no_step_repeated", "effects_once", "ledger"} <= set(result.violated)
+
+
+async def test_p03_fails_when_an_append_is_not_fenced(stack, sabotage):
+    fence = "(tenant, run, owner, epoch, revision) = (w.tenant, w.run, w.owner, w.epoch, w.after)"
+    sabotage.rewrite("runtime.apply_writes", fence, "(tenant, run) = (w.tenant, w.run)")
+    sabotage.rewrite("runtime.append_events", "= 'ok';", "= 'ok' ON CONFLICT DO NOTHING;")
+
+    result = await DRILLS["P03"].run(stack)
+
+    assert "commits_nothing" in result.violated
+
+
+async def test_r01_fails_when_nobody_takes_runs_over_or_lists_them(stack, sabotage, monkeypatch):
+    monkeypatch.setattr(crash, "LONGEST_OUTAGE_SECONDS", 4)
+    monkeypatch.setattr(crash, "CATCH_UP_SECONDS", 0)
+    sabotage.ignore("UPDATE", "runtime.runs", "old.owner IS NOT NULL AND new.owner IS NULL AND NOT new.ended")
+    sabotage.ignore("INSERT", "control.run_states")
+
+    result = await DRILLS["R01"].run(stack)
+
+    assert {"no_run_lost", "read_model"} <= set(result.violated)

@@ -1,0 +1,42 @@
+"""The drills, and the crash of each process with 50 runs in flight."""
+
+from functools import partial
+
+import pytest
+
+from surerun_harness.drills import DRILLS, Drill
+from surerun_harness.drills.crash import crash
+
+LOADED_MACHINE_SECONDS = 15
+"""Runs move again within 5 s, which `surerun drill R01` measures. This only tells that from waiting out a timeout."""
+
+
+@pytest.mark.parametrize("id", ["P01", "P03"])
+async def test_the_drill_passes(cluster, id):
+    result = await DRILLS[id].run(cluster)
+    assert result.passed, (result.error, result.violated)
+
+
+async def survive(cluster, service):
+    result = await Drill(service, f"Kill {service}", partial(crash, service)).run(cluster)
+    assert result.passed, (result.error, result.violated)
+    return result.measurements
+
+
+async def test_runs_move_again_soon_after_every_runtime_is_killed(cluster):
+    assert (await survive(cluster, "runtime"))["longest_stall_seconds"] < LOADED_MACHINE_SECONDS
+
+
+@pytest.mark.parametrize("service", ["control", "model-gateway", "postgres"])
+async def test_a_killed_process_loses_no_run_and_repeats_no_step(cluster, service):
+    assert (await survive(cluster, service))["runs_needing_attention"] == 0
+
+
+async def test_a_killed_tool_gateway_leaves_its_open_writes_to_a_person(cluster):
+    assert (await survive(cluster, "tool-gateway"))["runs_needing_attention"] > 0
+
+
+@pytest.mark.profile("kafka")
+@pytest.mark.parametrize("service", ["connect", "kafka"])
+async def test_a_killed_part_of_the_bus_loses_no_run_and_no_event(cluster, service):
+    assert (await survive(cluster, service))["runs_needing_attention"] == 0
