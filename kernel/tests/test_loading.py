@@ -1,5 +1,6 @@
 import json
 from decimal import Decimal
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from surerun_kernel.definitions.documents import read
+from surerun_kernel.definitions.kinds import KINDS
 from surerun_kernel.definitions.loading import load, nearest
 from surerun_kernel.definitions.problems import MOST_PROBLEMS, Problems
 from surerun_kernel.definitions.validation import validate
@@ -270,3 +272,12 @@ def test_any_model_can_be_read_with_lines():
 def test_nearest_suggests_only_what_is_close():
     assert nearest("serch", ["search", "fetch"]) == " Did you mean `search`?"
     assert nearest("zzz", ["search"]) == ""
+
+
+def test_the_reference_has_a_valid_example_of_every_kind_and_names_every_key():
+    page = (Path(__file__).parents[2] / "docs" / "definitions.md").read_text(encoding="utf-8")
+    example = page.split("```yaml\n")[1].split("```")[0]
+    assert {definition.kind for definition in definitions(example)} == KINDS.keys()
+    schemas = [kind.model_json_schema() for kind in KINDS.values()]
+    models = [*schemas, *(model for schema in schemas for model in schema.get("$defs", {}).values())]
+    assert [key for model in models for key in model.get("properties", {}) if f"`{key}`" not in page] == []

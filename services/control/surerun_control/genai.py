@@ -13,7 +13,7 @@ def describe(kind: str, payload: Mapping[str, Any]) -> tuple[str, Attributes]:
     attributes: Attributes
     if kind == "run":
         operation, subject = "invoke_agent", payload["app"]
-        attributes = {"gen_ai.agent.name": subject}
+        attributes = {"gen_ai.provider.name": "surerun", "gen_ai.agent.name": subject}
     elif kind == "model":
         operation, subject = "chat", payload["name"]
         attributes = {
