@@ -70,7 +70,12 @@ def from_content(content: Content) -> Any:
     """None for a `Content` that holds nothing."""
     if not content.HasField("json"):
         return content.text if content.HasField("text") else None
-    value = loads(text := content.json)
+    return parse(content.json)
+
+
+def parse(text: str) -> Any:
+    """JSON that is safe to pass on: finite, of bounded depth, in whole characters, and with exact integers."""
+    value = loads(text)
     _check_depth(value, text)
     if "\\ud" in text or "\\uD" in text:
         _unicode(dumps(value))

@@ -158,6 +158,7 @@ class CompleteResponse(_message.Message):
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     COST_USD_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
     delta: _builtins.str
     message: _builtins.bytes
     """The assistant's chat message as JSON. With `failure`, what had arrived of it, if anything."""
@@ -166,6 +167,8 @@ class CompleteResponse(_message.Message):
     input_tokens: _builtins.int
     output_tokens: _builtins.int
     cost_usd: _builtins.str
+    started_at: _builtins.int
+    """When it was dispatched, in microseconds since 1970. A repeat of the call gets the first one's time."""
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     def __init__(
@@ -178,10 +181,11 @@ class CompleteResponse(_message.Message):
         output_tokens: _builtins.int = ...,
         cost_usd: _builtins.str = ...,
         failure: Global___Failure | None = ...,
+        started_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_usd", b"cost_usd", "delta", b"delta", "failure", b"failure", "finish_reason", b"finish_reason", "input_tokens", b"input_tokens", "message", b"message", "output_tokens", b"output_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_usd", b"cost_usd", "delta", b"delta", "failure", b"failure", "finish_reason", b"finish_reason", "input_tokens", b"input_tokens", "message", b"message", "output_tokens", b"output_tokens", "started_at", b"started_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -412,8 +416,11 @@ class InvokeResponse(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     COMMIT_STATUS_FIELD_NUMBER: _builtins.int
     APPROVAL_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
     result: _builtins.str
     commit_status: Global___CommitStatus.ValueType
+    started_at: _builtins.int
+    """Of a write: when it was dispatched, in microseconds since 1970."""
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
@@ -425,10 +432,11 @@ class InvokeResponse(_message.Message):
         failure: Global___Failure | None = ...,
         commit_status: Global___CommitStatus.ValueType = ...,
         approval: Global___PendingApproval | None = ...,
+        started_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "commit_status", b"commit_status", "failure", b"failure", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "commit_status", b"commit_status", "failure", b"failure", "result", b"result", "started_at", b"started_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """Apps, and the limits of their runs."""
 
+from collections import Counter
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -59,7 +60,9 @@ class AppSpec(Strict):
     @field_validator("tools")
     @classmethod
     def _each_once(cls, tools: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(tools))
+        if repeated := [name for name, count in Counter(tools).items() if count > 1]:
+            raise ValueError(f"`{repeated[0]}` is listed twice; remove one")
+        return tools
 
 
 class App(AppSpec, Declared):

@@ -14,5 +14,9 @@ class Endpoints(Strict):
 
     http: HttpEndpoint
 
+    @property
+    def has_lookup(self) -> bool:
+        return False
+
     def endpoint_secrets(self) -> list[SecretUse]:
         return []

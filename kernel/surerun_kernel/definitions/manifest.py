@@ -12,7 +12,8 @@ from surerun_kernel.definitions.apps import App, AppSpec
 from surerun_kernel.definitions.kinds import Definition
 from surerun_kernel.definitions.models import Budget, Model, ModelSpec
 from surerun_kernel.definitions.tools import Tool, ToolSpec
-from surerun_kernel.definitions.values import Strict, compile_schema
+from surerun_kernel.definitions.values import Strict
+from surerun_kernel.json_schemas import compile_schema
 
 Bound = TypeVar("Bound", bound=Definition)
 

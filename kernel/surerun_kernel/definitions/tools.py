@@ -6,7 +6,7 @@ from pydantic import Field
 
 from surerun_kernel.definitions.declared import Declared, Reference, SecretUse
 from surerun_kernel.definitions.endpoints import Endpoints
-from surerun_kernel.definitions.values import JsonSchema, Strict, ToolName
+from surerun_kernel.definitions.values import ObjectSchema, Strict, ToolName
 
 
 class Compensation(Strict):
@@ -19,7 +19,7 @@ class Compensation(Strict):
 class ToolSpec(Strict):
     name: ToolName
     description: str = ""
-    parameters: JsonSchema = Field({"type": "object", "properties": {}})
+    parameters: ObjectSchema = Field({"type": "object", "properties": {}})
     effect: Literal["read", "write"] = "write"
     idempotent: bool = False
     """The backend honours `Idempotency-Key`."""

@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 import jsonschema_rs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, PlainSerializer
 
+from surerun_kernel.json_schemas import compile_schema
+
 LONGEST_SECONDS = 366 * 86400
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d{1,9}(?:\.\d{1,9})?) ?(ms|s|m|h|d) ?"
@@ -35,17 +37,17 @@ def format_money(amount: Decimal) -> str:
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
-def compile_schema(schema: dict[str, Any]) -> jsonschema_rs.Validator:
-    """Schemas come from tenants, so no `$ref` is fetched, and a pattern's backtracking is bounded."""
-    patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
-    return jsonschema_rs.validator_for(schema, offline=True, pattern_options=patterns)
-
-
 def _check_schema(schema: dict[str, Any]) -> dict[str, Any]:
     try:
         compile_schema(schema)
     except (jsonschema_rs.ValidationError, jsonschema_rs.ReferencingError) as error:
         raise ValueError(f"not a valid JSON Schema: {error.message}") from None
+    return schema
+
+
+def _check_object(schema: dict[str, Any]) -> dict[str, Any]:
+    if schema.get("type", "object") != "object":
+        raise ValueError("a model's arguments are always an object, so write `type: object` with `properties`")
     return schema
 
 
@@ -83,5 +85,11 @@ EnvName = Annotated[
 ]
 Url = Annotated[str, Field(max_length=2000), AfterValidator(_check_url)]
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=LONGEST_SECONDS, strict=True)]
-Money = Annotated[Decimal, Field(ge=0, lt=10**9, decimal_places=9), PlainSerializer(format_money, when_used="json")]
+Money = Annotated[
+    Decimal,
+    Field(ge=0, lt=10**9, decimal_places=9),
+    AfterValidator(lambda amount: abs(amount).normalize()),  # `0e-99999999` has no places, and a very long form
+    PlainSerializer(format_money, when_used="json"),
+]
 JsonSchema = Annotated[dict[str, JsonValue], AfterValidator(_check_schema)]
+ObjectSchema = Annotated[JsonSchema, AfterValidator(_check_object)]

@@ -105,11 +105,18 @@ def _step(
         elif before and _destination(use) in known:
             ids[use.variable] = before.credentials[use.variable]
         elif credentials is not None:
-            problems.append(f"{located.where(*use.path)}: ${use.variable} is not set. Export it and apply again.")
+            problems.append(f"{located.where(*use.path)}: {_unset(use.variable)}")
     stored = Stored(definition.model_dump_json(exclude_none=True).encode(), ids)
     if stored == before:
         return Step(definition, stored, OUTCOME_UNCHANGED, restricts=False)
     return Step(definition, stored, OUTCOME_UPDATED if before else OUTCOME_CREATED, definition.restricts(earlier))
+
+
+def _unset(variable: str) -> str:
+    """What stands where a variable's name should may be the secret itself, and is then not repeated."""
+    if variable.isupper() and (len(variable) < 16 or "_" in variable):
+        return f"${variable} is not set. Export it and apply again."
+    return "the environment variable named here is not set. Give a variable's name, export it, and apply again."
 
 
 def _destination(use: SecretUse) -> tuple[str, ...]:

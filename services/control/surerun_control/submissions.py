@@ -3,10 +3,11 @@
 import hashlib
 import json
 
+from surerun import jsonform
 from surerun.v1.content_pb2 import Content
 from surerun.v1.runs_pb2 import Principal
 from surerun_internal.v1.gateways_pb2 import Identity
-from surerun_kernel import strict_json
+from surerun_kernel import json_schemas
 from surerun_kernel.definitions.manifest import Manifest
 from surerun_kernel.definitions.values import LONGEST_SECONDS, parse_duration
 from surerun_kernel.errors import Invalid, TooLarge
@@ -48,14 +49,14 @@ def value_of(given: Content, name: str = "input") -> object:
             return given.text
         case "json":
             try:
-                return strict_json.parse(given.json)
+                return jsonform.parse(given.json)
             except ValueError as error:
-                raise Invalid(f"`{name}` is not valid JSON: {error}.") from None
+                raise Invalid(f"`{name}`: {error}.") from None
     raise Invalid(f"`{name}` is missing. Give text or any JSON value.")
 
 
 def misfit(manifest: Manifest, value: object) -> str:
-    if manifest.input_validator is None or not (problems := strict_json.misfit(manifest.input_validator, value)):
+    if manifest.input_validator is None or not (problems := json_schemas.misfit(manifest.input_validator, value)):
         return ""
     hint = " It was sent as text; `surerun run` sends JSON with --input-json." if isinstance(value, str) else ""
     return f"The input does not fit the `input_schema` of `{manifest.app.name}`: {problems}.{hint}"

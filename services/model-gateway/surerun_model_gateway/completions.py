@@ -80,7 +80,9 @@ class Completions:
             return (
                 CompleteResponse.FromString(earlier.response) if earlier.response else CompleteResponse(failure=_LOST)
             )
+        started_at = self._clock()
         response, charge = await self._dispatch(prompt, emit)
+        response.started_at = started_at
         settling = asyncio.create_task(self._ledger.settle(reservation, charge, response.SerializeToString()))
         self._settling.add(settling)
         settling.add_done_callback(self._settling.discard)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from surerun_kernel import strict_json
+from surerun import jsonform
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
@@ -64,6 +64,6 @@ def same_arguments(one: str, other: str) -> bool:
 
 def _parsed(text: str) -> Any:
     try:
-        return strict_json.parse(text)
+        return jsonform.parse(text)
     except ValueError:
         return None

@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
+from surerun import jsonform
 from surerun.v1.content_pb2 import Content
-from surerun_kernel import strict_json
+from surerun_kernel import json_schemas
 from surerun_kernel.definitions.manifest import Manifest
 from surerun_runtime import facts
 from surerun_runtime.facts import Fact
@@ -21,10 +22,10 @@ def conclude(state: RunState, manifest: Manifest, answer: Answer) -> Fact:
     output: Any = answer.text
     if validator := manifest.output_validator:
         try:
-            output = strict_json.parse(_unfenced(answer.text))
-            problems = strict_json.misfit(validator, output)
+            output = jsonform.parse(_unfenced(answer.text))
+            problems = json_schemas.misfit(validator, output)
         except ValueError as error:
-            problems = f"it is not JSON ({error})"
+            problems = str(error)
         if problems:
             return _reject(state, manifest, answer, problems)
     if manifest.app.approval == "required":

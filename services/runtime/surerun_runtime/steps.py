@@ -78,7 +78,7 @@ class Steps:
             ask.step,
             ask.attempt,
             self._manifest.model.name,
-            started_at=started_at,
+            started_at=min(started_at, response.started_at or started_at),
             input_tokens=response.input_tokens,
             output_tokens=response.output_tokens,
             cost=Decimal(response.cost_usd or 0),
@@ -128,7 +128,7 @@ class Steps:
             attempt=action.attempt,
             name=loop.tool_name(call, self._manifest),
             commit_status=_COMMIT_STATUSES.get(response.commit_status, ""),
-            started_at=started_at,
+            started_at=min(started_at, response.started_at or started_at),
         )
         if response.HasField("failure"):
             fact.body, fact.code = response.failure.message.encode(), response.failure.code

@@ -1,9 +1,10 @@
 """What the gateway needs of whatever carries out a tool."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from surerun_internal.v1.gateways_pb2 import CommitStatus, Failure, InvokeResponse
+from surerun_internal.v1.gateways_pb2 import CommitStatus, Failure, InvokeRequest, InvokeResponse
+from surerun_kernel.definitions.manifest import Binding
 from surerun_kernel.definitions.tools import Tool, ToolSpec
 
 
@@ -11,10 +12,15 @@ from surerun_kernel.definitions.tools import Tool, ToolSpec
 class Dispatch:
     """Exactly the request that was validated and authorized."""
 
+    request: InvokeRequest
+    """For whom, and in which run. Its `tool` and `arguments` are as the model wrote them: use the fields below."""
     spec: ToolSpec
-    binding: Tool
+    binding: Binding[Tool] | None
+    """None for a tool that Surerun itself carries out."""
     arguments: dict[str, Any]
     operation_key: str
+    headers: dict[str, str] = field(default_factory=dict)
+    """Bound to the caller's identity."""
 
 
 class Backend(Protocol):
@@ -24,6 +30,9 @@ class Backend(Protocol):
         The commit status is what the exchange proves, supposing the call is a write. A failure is `retryable` when
         its cause may pass; whether a retry is safe is not the backend's to say.
         """
+
+    async def look_up(self, dispatch: Dispatch) -> InvokeResponse | None:
+        """The committed outcome of a write, if the backend can prove it. None proves nothing. Never raises."""
 
 
 def failed(

@@ -26,7 +26,8 @@ class HttpBackend:
         self._http = http
 
     async def call(self, dispatch: Dispatch) -> InvokeResponse:
-        endpoint, tool = dispatch.binding.http, f"Tool `{dispatch.spec.name}`"
+        assert dispatch.binding
+        endpoint, tool = dispatch.binding.definition.http, f"Tool `{dispatch.spec.name}`"
         try:
             async with self._http.post(
                 _url(endpoint.url),
@@ -44,6 +45,9 @@ class HttpBackend:
         except (aiohttp.ClientError, OSError):
             message = f"{tool} broke off the connection before it had answered."
             return failed(COMMIT_STATUS_UNKNOWN, "tool_disconnected", message, retryable=True)
+
+    async def look_up(self, dispatch: Dispatch) -> InvokeResponse | None:
+        return None
 
 
 async def _read(response: aiohttp.ClientResponse, limit: int) -> tuple[bytes, bool]:

@@ -7,14 +7,15 @@ from typing import Any
 import jsonschema_rs
 from cachetools import LRUCache
 
+from surerun import jsonform
 from surerun_internal.v1.gateways_pb2 import COMMIT_STATUS_UNKNOWN, InvokeRequest, InvokeResponse, Origin
-from surerun_kernel import strict_json
+from surerun_kernel import json_schemas
 from surerun_kernel.authority import Authority
 from surerun_kernel.batching import Flights
 from surerun_kernel.definitions.manifest import Manifest
 from surerun_kernel.definitions.tools import ToolSpec
-from surerun_kernel.definitions.values import compile_schema
 from surerun_kernel.gateway.refusals import Refusal, check_key
+from surerun_kernel.json_schemas import compile_schema
 from surerun_kernel.patience import persist
 from surerun_tool_gateway.backends import Backend, Dispatch, failed
 from surerun_tool_gateway.effects import Effects, Operation, not_started
@@ -65,11 +66,11 @@ class Pipeline:
         arguments = _parse(request.arguments)
         if (validator := self._validators.get((origin.release, spec.name))) is None:
             validator = self._validators[origin.release, spec.name] = compile_schema(spec.parameters)
-        if problems := strict_json.misfit(validator, arguments):
+        if problems := json_schemas.misfit(validator, arguments):
             raise Refusal("invalid_arguments", f"The arguments do not fit the tool's schema: {problems}.")
         tenant = await self._authority.tenant(origin.tenant, origin.tenant_version)
         check_key(origin, tenant)
-        return Dispatch(spec, tenant.tools[spec.name].definition, arguments, operation.key)
+        return Dispatch(request, spec, tenant.tools.get(spec.name), arguments, operation.key)
 
     async def _close(self, operation: Operation, spec: ToolSpec) -> InvokeResponse:
         """A run that is stopping does not wait out a slow write. The journal still gets its outcome."""
@@ -84,9 +85,9 @@ class Pipeline:
 
 def _parse(text: str) -> dict[str, Any]:
     try:
-        arguments = strict_json.parse(text) if text.strip() else {}
+        arguments = jsonform.parse(text) if text.strip() else {}
     except ValueError as error:
-        raise Refusal("invalid_arguments", f"The arguments are not valid JSON: {error}.") from None
+        raise Refusal("invalid_arguments", f"The arguments cannot be read: {error}.") from None
     if not isinstance(arguments, dict):
         raise Refusal("invalid_arguments", "The arguments must be a JSON object.")
     return arguments

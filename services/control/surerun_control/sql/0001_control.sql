@@ -1,7 +1,7 @@
 CREATE TABLE tenants (
     tenant        text COLLATE "C" PRIMARY KEY,
     version       bigint NOT NULL DEFAULT 1,  -- rises with every change that other services must respect
-    restricted_at timestamptz NOT NULL DEFAULT '-infinity',  -- when a right was last taken away
+    restricted_at timestamptz NOT NULL DEFAULT 'epoch',  -- when a right was last taken away
     created_at    timestamptz NOT NULL DEFAULT now(),
     max_concurrent_runs integer NOT NULL DEFAULT 0
 );

@@ -1,31 +1,15 @@
-"""JSON from models and callers, and how it departs from a schema."""
+"""Checking values against the JSON Schemas that tenants write."""
 
-import json
-import math
 from itertools import islice
 from typing import Any
 
 import jsonschema_rs
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text[:40]} is not a finite number")
-    return number
-
-
-_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
-
-
-def parse(text: str) -> Any:
-    """Raises `ValueError`. Uses the standard library, which unlike orjson keeps an integer of any size exact."""
-    try:
-        value = _decode(text)
-        if "\\u" in text:
-            json.dumps(value, ensure_ascii=False).encode()  # refuses half of a surrogate pair
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    return value
+def compile_schema(schema: dict[str, Any]) -> jsonschema_rs.Validator:
+    """Schemas come from tenants, so no `$ref` is fetched, and a pattern's backtracking is bounded."""
+    patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
+    return jsonschema_rs.validator_for(schema, offline=True, pattern_options=patterns)
 
 
 def misfit(validator: jsonschema_rs.Validator, value: Any) -> str:
