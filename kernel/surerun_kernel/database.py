@@ -87,11 +87,12 @@ class Database:
             raise await self._translate(error) from error
 
     async def _translate(self, error: psycopg.Error) -> Exception:
+        # psycopg counts a value past a limit as operational, but trying it again can never help.
+        if isinstance(error, psycopg.DataError | psycopg.errors.ProgramLimitExceeded):
+            return Invalid(f"A value cannot be stored: {str(error).splitlines()[0]}.")
         if isinstance(error, psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout):
             await self._pool.check()  # the other connections are likely to be broken too
             return Unavailable(f"PostgreSQL cannot be reached ({str(error).splitlines()[0]}). Try again shortly.")
-        if isinstance(error, psycopg.DataError):
-            return Invalid(f"A value cannot be stored: {str(error).splitlines()[0]}.")
         return RuntimeError(f"PostgreSQL refused a statement: {error}")
 
 

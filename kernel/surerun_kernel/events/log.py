@@ -2,7 +2,8 @@
 
 import hashlib
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from psycopg import AsyncConnection
@@ -10,6 +11,7 @@ from psycopg.types.json import Jsonb
 
 from surerun_kernel.batching import Batcher
 from surerun_kernel.database import Database, fetch
+from surerun_kernel.errors import Unavailable
 from surerun_kernel.events.avro import codec
 from surerun_kernel.events.blobs import Blobs
 from surerun_kernel.events.chain import Entity, Event, Head, Sealer
@@ -56,16 +58,30 @@ class EventLog:
         order = sorted(range(len(writes)), key=lambda index: writes[index].lock)
         ordered = [writes[index] for index in order]
         changes, data = [write.change for write in ordered], [write.data for write in ordered]
-        rows = await self._database.fetch(
-            "SELECT commit_writes(%b, %b::bytea[], %b, %b::bytea[], %b::bytea[])",
-            (Jsonb(changes), data, *await self._columns([write.events for write in ordered])),
-        )
+        headers, envelopes, bodies = await self._columns([write.events for write in ordered])
+        try:
+            rows = await self._database.fetch(
+                "SELECT commit_writes(%b, %b::bytea[], %b, %b::bytea[], %b::bytea[])",
+                (Jsonb(changes), data, headers, envelopes, bodies),
+            )
+        except Exception as error:
+            if not isinstance(error, Unavailable):  # or the statement may have committed
+                await self._discard_blobs(headers.obj)
+            raise
+        await self._discard_blobs(h for h in headers.obj if "blob" in h and rows[0][0][h["write"] - 1] != OK)
         verdicts = [""] * len(writes)
         for index, verdict in zip(order, rows[0][0], strict=True):
             verdicts[index] = verdict
             if (events := writes[index].events) and events[0].entity.topic.urgent:
                 self._wake(events[0].entity.topic)
         return verdicts
+
+    async def _discard_blobs(self, headers: Iterable[dict[str, Any]]) -> None:
+        """Erasure finds a blob through its row, so one whose event was not appended must not stay."""
+        for header in headers:
+            if "blob" in header:
+                with suppress(Unavailable):
+                    await self._blobs.delete(header["blob"])
 
     async def append(self, connection: AsyncConnection[Any], events: Sequence[Event]) -> None:
         """Appends within the caller's transaction, which must hold each entity's lock."""
