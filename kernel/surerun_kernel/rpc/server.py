@@ -21,7 +21,7 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second stack would silently share the port
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
 ]
-_LONGEST_DETAILS = 2000  # gRPC drops a status whose percent-encoded text outgrows the peer's header limit
+_DETAILS_BYTES = 2000  # gRPC drops a status whose percent-encoded text outgrows the peer's header limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,8 @@ async def serving(address: str, exchange: Exchange, public: PublicApi | None = N
 def _handler(method: Method, authenticate: Authenticate) -> Any:
     async def refuse(context: Any, error: Exception) -> None:
         known = for_caller(error, method)
-        await context.abort(grpc.StatusCode[known.code], str(known)[:_LONGEST_DETAILS])
+        details = str(known).encode(errors="replace")[:_DETAILS_BYTES].decode(errors="ignore")
+        await context.abort(grpc.StatusCode[known.code], details)
 
     async def unary(request: Message, context: Any) -> Any:
         try:
