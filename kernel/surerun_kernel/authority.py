@@ -13,6 +13,7 @@ from surerun_internal.v1.authority_pb2 import (
 )
 from surerun_kernel.batching import Flights
 from surerun_kernel.definitions.manifest import Manifest, TenantView
+from surerun_kernel.errors import Unavailable
 from surerun_kernel.rpc.link import Link
 
 FRESH_SECONDS = 1.0
@@ -42,11 +43,14 @@ class RemoteAuthority:
         self._loading: Flights[tuple[str, str], Manifest] = Flights()
 
     async def tenant(self, tenant: str, at_least: int = 0) -> TenantView:
-        began = time.monotonic()
+        began, questions = time.monotonic(), 0
         while True:
             answer = self._answers.get(tenant)
             if answer and answer.stale_at > began and answer.version >= at_least:
                 return answer.view
+            if questions == 2:  # the first may have been asked before this call began, but not the second
+                raise Unavailable(f"Control does not have version {at_least} of the tenant. Try again shortly.")
+            questions += 1
             await self._asking.join(tenant, lambda: self._ask(tenant))
 
     async def _ask(self, tenant: str) -> None:
