@@ -11,6 +11,7 @@ from typing import Any
 import aiohttp
 
 _NAT64 = ip_network("64:ff9b::/96")
+_GLOBAL_UNICAST = ip_network("2000::/3")
 _METADATA = {ip_address("fd00:ec2::254"), ip_address("100.100.100.200")}
 
 
@@ -32,9 +33,14 @@ class AllowList:
             raise Forbidden(f"{address} is a link-local, multicast or metadata address, which is never allowed")
         # A connection to the unspecified address reaches this machine.
         local = address.is_loopback or address.is_unspecified
-        word = "loopback" if local else "public" if address.is_global else "private"
+        word = "loopback" if local else "public" if _is_public(address) else "private"
         if word not in self._words and not any(address in network for network in self._networks):
             raise Forbidden(f"{address} is not allowed; the operator can add it to SURERUN_EGRESS_ALLOW")
+
+
+def _is_public(address: IPv4Address | IPv6Address) -> bool:
+    """`is_global` alone passes IPv6's site-local and reserved blocks, which hold a local NAT64's addresses."""
+    return address.is_global and (isinstance(address, IPv4Address) or address in _GLOBAL_UNICAST)
 
 
 def _unwrapped(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
