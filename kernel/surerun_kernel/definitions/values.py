@@ -31,7 +31,7 @@ def parse_duration(value: Any) -> Any:
 
 def format_money(amount: Decimal) -> str:
     """An exact decimal with no exponent and no needless zeros."""
-    text = f"{amount:f}"
+    text = f"{amount:zf}"
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
