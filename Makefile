@@ -1,9 +1,11 @@
-PYTHON ?= python3
+# The first interpreter that is new enough.
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I proto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy
 PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test lint proto pin bench drills
+.PHONY: demo test lint contracts proto pin bench drills
 
 demo: .venv/ready
 	$(BIN)/surerun demo $(ARGS)
@@ -17,6 +19,19 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+contracts: .venv/ready
+	bash .ci/contracts
+
+drills: .venv/ready
+	mkdir -p .build/drills
+	cd .build/drills && failed= && \
+	for drill in $$(../../$(BIN)/python -c 'from surerun_harness.drills import DRILLS; print(*DRILLS)' || echo '?'); do \
+		for profile in '' --kafka; do \
+			../../$(BIN)/surerun drill "$$drill" $$profile || failed="$$failed $$drill$$profile"; \
+		done; \
+	done; \
+	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
+
 bench: .venv/ready
 	$(BIN)/python -m benchmarks.agent_loop $(ARGS)
 
@@ -29,7 +44,8 @@ pin: .venv/ready
 	$(PIN) --group bench --output-file requirements/bench.txt
 
 .venv/ready: pyproject.toml requirements/dev.txt
-	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
+	@test -n "$(PYTHON)" || { echo "Surerun needs Python 3.11 or newer. Install it, or pass PYTHON=PATH to make."; exit 1; }
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet $$(grep -o '^uv==[^ ]*' requirements/dev.txt); }
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --require-hashes -r requirements/dev.txt
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
 	touch $@
