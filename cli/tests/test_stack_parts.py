@@ -18,7 +18,7 @@ from surerun_cli.stack.ports import Claims
 from surerun_cli.stack.records import Ending, Record, end_all
 from surerun_cli.stack.relay import Relay
 from surerun_cli.stack.tails import Tail
-from surerun_kernel.downloads import filled_once
+from surerun_kernel.downloads import conda_environment, filled_once
 from surerun_kernel.errors import Unavailable
 from surerun_kernel.provisioning import RELAY, provision, read_slot
 
@@ -159,3 +159,10 @@ def test_a_tail_gives_whole_lines_once(tmp_path):
     with log.open("a") as appending:
         appending.write("lf\n")
     assert tail.read() == ["half"]
+
+
+def test_a_channel_without_the_package_is_an_error_that_names_the_setting(tmp_path, monkeypatch):
+    monkeypatch.setenv("SURERUN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("SURERUN_CONDA_CHANNEL", (tmp_path / "mirror").as_uri())
+    with pytest.raises(Unavailable, match="set SURERUN_CONDA_CHANNEL"):
+        conda_environment("postgresql", ["postgresql"])

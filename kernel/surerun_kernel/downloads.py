@@ -3,6 +3,8 @@
 import hashlib
 import os
 import shutil
+import signal
+import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -55,23 +57,20 @@ def conda_environment(name: str, specs: Sequence[str], *, within: Path | None = 
     """
 
     def fill(prefix: Path) -> None:
-        import asyncio
-        from concurrent.futures import ThreadPoolExecutor
-
         print(f"Fetching {', '.join(specs)} from conda-forge (once)", file=sys.stderr, flush=True)
-        loop = asyncio.new_event_loop()
-        work = loop.create_task(_install(specs, prefix))
-        with ThreadPoolExecutor(1) as thread:  # the caller's own thread may be running a loop
-            try:
-                thread.submit(loop.run_until_complete, work).result()
-            finally:
-                loop.call_soon_threadsafe(work.cancel)
-        loop.close()
+        # In a process of its own, because rattler's threads cannot be interrupted, and would go on writing.
+        command = [sys.executable, "-P", "-m", __name__, str(prefix), *specs]
+        installer = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=False)
+        if installer.returncode:
+            raise Unavailable(
+                f"Cannot fetch {', '.join(specs)}: {installer.stdout.strip() or 'the installer was stopped'}\n"
+                "Check the network and try again, or set SURERUN_CONDA_CHANNEL to a mirror of conda-forge."
+            )
 
     return filled_once((within or cache_folder()) / "programs" / versioned(name, specs), fill)
 
 
-async def _install(specs: Sequence[str], prefix: Path) -> None:
+async def _install(prefix: str, *specs: str) -> int:
     import rattler
 
     channel = os.environ.get("SURERUN_CONDA_CHANNEL") or "conda-forge"
@@ -81,7 +80,13 @@ async def _install(specs: Sequence[str], prefix: Path) -> None:
         records = await rattler.solve([channel], specs, gateway, virtual_packages=rattler.VirtualPackage.detect())
         await rattler.install(records, prefix, downloads / "packages", show_progress=True)
     except Exception as error:  # rattler's errors have no common base
-        raise Unavailable(
-            f"Cannot fetch {', '.join(specs)}: {str(error).strip()}\n"
-            "Check the network and try again, or set SURERUN_CONDA_CHANNEL to a mirror of conda-forge."
-        ) from error
+        print(error, flush=True)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    import asyncio
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os._exit(asyncio.run(_install(*sys.argv[1:])))  # rattler's threads panic if they outlive the interpreter
