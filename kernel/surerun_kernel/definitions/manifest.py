@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import jsonschema_rs
 import orjson
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from surerun_kernel.definitions.apps import App, AppSpec
 from surerun_kernel.definitions.kinds import Definition
@@ -60,6 +60,8 @@ def binding_name(spec: ModelSpec | Definition) -> str:
 
 class TenantView(Strict):
     """What the other services must respect now. A field whose alias is a kind holds that kind's bindings."""
+
+    model_config = ConfigDict(validate_by_name=True)
 
     models: dict[str, Binding[Model]] = Field(default_factory=dict, alias="Model")
     tools: dict[str, Binding[Tool]] = Field(default_factory=dict, alias="Tool")
