@@ -139,11 +139,11 @@ async def test_events_fetched_together_each_reach_their_own_caller(log):
     small, medium, large = seal(entity("s"), b"s"), seal(entity("m"), b"m" * 11), seal(entity("l"), LARGE)
     await log.commit(write(small, medium, large))
 
-    whole = await asyncio.gather(*(log.get(entity(name), 1) for name in ("l", "missing", "s", "l")))
-    bounded = await asyncio.gather(*(log.get(entity(name), 1, largest_body=10) for name in "sml"))
+    whole = await asyncio.gather(*(log.read(entity(name)) for name in ("l", "missing", "s", "l")))
+    bounded = await asyncio.gather(*(log.read(entity(name), largest_body=10) for name in "sml"))
 
-    assert whole == [large, None, small, large]
-    assert [event.body for event in bounded] == [b"s", None, None]
+    assert whole == [[large], [], [small], [large]]
+    assert [event.body for (event,) in bounded] == [b"s", None, None]
 
 
 async def test_a_schema_is_published_once_however_often_the_service_starts(log, database):
