@@ -7,8 +7,9 @@ from surerun_kernel.gateway.base import Gateway, GatewaySettings
 from surerun_kernel.rpc.api import methods
 from surerun_kernel.service import Service, run_service
 from surerun_kernel.topics import RUN_EVENTS
+from surerun_tool_gateway.backends.http import HttpBackend
+from surerun_tool_gateway.backends.router import Router
 from surerun_tool_gateway.effects import Effects
-from surerun_tool_gateway.http_backend import HttpBackend
 from surerun_tool_gateway.pipeline import Pipeline
 from surerun_tool_gateway.store import SqlJournal
 
@@ -18,7 +19,8 @@ MIGRATIONS = {"tool-gateway": Path(__file__).parent / "sql"}
 async def start(service: Service[GatewaySettings]) -> None:
     gateway = await Gateway.start(service, MIGRATIONS)
     journal = SqlJournal(service.database, service.log, gateway.lease.holder)
-    pipeline = Pipeline(gateway.authority, Effects(journal), gateway.fences.check, HttpBackend(gateway.http))
+    backend = Router(HttpBackend(gateway.http), built_in={})
+    pipeline = Pipeline(gateway.authority, Effects(journal), gateway.fences.check, backend)
     service.before_stop(pipeline.drain)
     service.subscribe(RUN_EVENTS, journal.on_run_events)
     await service.listen([*gateway.methods(), *methods(gateways_pb2, "ToolGatewayService", pipeline)])

@@ -14,7 +14,7 @@ from surerun_internal.v1.gateways_pb2 import (
     InvokeResponse,
 )
 from surerun_kernel.gateway.egress import is_forbidden, retry_after
-from surerun_tool_gateway.backends import Dispatch, failed
+from surerun_tool_gateway.backends.abstract import Dispatch, failed
 
 _QUOTED_CHARACTERS = 2000
 _url = lru_cache(4096)(URL)
