@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 import click
 import uvloop
 
-from benchmarks import mock, peer, report, stack
+from benchmarks import mock, peer, processes, report, stack
 from benchmarks.measures import Bench, Figures
 from benchmarks.workload import AT_ONCE, LONG_STEPS, STEP_BYTES, STEPS, WRITE_EVERY, Refused, Task
 
@@ -130,6 +130,7 @@ def main(
     profiles = stack.PROFILES if profile == "both" else (profile,)
     mixes = tuple(WRITE_EVERY) if mix == "both" else (mix,)
     plan = Plan(profiles if no_peer else (PEER, *profiles), mixes, rounds, seconds, warm_up, chunks, not no_storage)
+    processes.unwind_when_terminated()
     results = uvloop.run(_run(plan))
     medians = results.medians()
     if as_json:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -46,6 +47,12 @@ async def module(python: str | Path, name: str, *arguments: str) -> AsyncIterato
         with suppress(ProcessLookupError):
             process.kill()
         await process.wait()
+
+
+def unwind_when_terminated() -> None:
+    """A stack is detached, and would outlive a benchmark that ended without stopping it."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
 
 
 def answer(value: object) -> None:

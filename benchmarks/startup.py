@@ -12,7 +12,7 @@ import click
 
 from benchmarks import report
 from benchmarks.measures import Figures
-from benchmarks.processes import cpu_seconds, families
+from benchmarks.processes import cpu_seconds, families, unwind_when_terminated
 from benchmarks.stack import PROFILES, pids_of
 from surerun_cli.stack import java, postgres
 from surerun_harness.clusters.local import LocalCluster
@@ -64,6 +64,7 @@ def _round(profile: str, idle_seconds: float) -> Figures:
 def main(profile: str, rounds: int, seconds: float, as_json: bool) -> None:
     """Measure starting, stopping and idling, with the downloads in the cache."""
     profiles = PROFILES if profile == "both" else (profile,)
+    unwind_when_terminated()
     postgres.install()
     if "kafka" in profiles:
         java.install()
