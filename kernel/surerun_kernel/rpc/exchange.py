@@ -36,7 +36,13 @@ class Exchange:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
         outgoing = Outgoing(ExchangeResponse)
         calls: dict[int, asyncio.Task[None]] = {}
-        pump = asyncio.create_task(outgoing.pump(context.write))
+        writing = asyncio.Lock()
+
+        async def write(answers: ExchangeResponse) -> None:
+            async with writing:
+                await context.write(answers)
+
+        pump = asyncio.create_task(outgoing.pump(write))
         try:
             while (frame := await context.read()) is not grpc.aio.EOF:
                 for call in frame.calls:
@@ -44,6 +50,7 @@ class Exchange:
                         calls[call.id] = asyncio.create_task(self._answer(call, outgoing, calls))
                     elif withdrawn := calls.pop(call.id, None):
                         withdrawn.cancel()
+            await writing.acquire()  # gRPC cannot end the stream while a write is open, even a cancelled one
         finally:
             for task in calls.values():
                 task.cancel()
