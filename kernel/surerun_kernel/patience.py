@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import random
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
 
 from surerun_kernel.errors import Unavailable
 
@@ -36,3 +36,12 @@ async def every(seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
                 logger.warning("%s is waiting: %s", getattr(chore, "__qualname__", "a chore"), error)
             failing = True
         await asyncio.sleep(seconds)
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Asks until they have ended, since Python 3.11's `wait_for` drops a cancellation that meets its result."""
+    pending = set(tasks)
+    while pending:
+        for task in pending:
+            task.cancel()
+        _, pending = await asyncio.wait(pending, timeout=1)

@@ -25,7 +25,7 @@ from surerun_kernel.events.chain import Sealer
 from surerun_kernel.events.log import EventLog
 from surerun_kernel.leases import RENEW_SECONDS, Lease
 from surerun_kernel.migrations import KERNEL, SchemaTooNew, migrate
-from surerun_kernel.patience import every, persist
+from surerun_kernel.patience import cancel_all, every, persist
 from surerun_kernel.rpc.api import Method
 from surerun_kernel.rpc.exchange import Exchange
 from surerun_kernel.rpc.link import Link
@@ -79,12 +79,7 @@ class Service(Generic[Settings]):
         """Runs `work` until the service stops. If it fails, the process ends, to be restarted in a known state."""
         task = asyncio.create_task(work)
         task.add_done_callback(lambda _: None if task.cancelled() else self.end(task.exception()))
-
-        async def stop() -> None:
-            task.cancel()
-            await asyncio.wait([task])
-
-        self.resources.push_async_callback(stop)
+        self.resources.push_async_callback(cancel_all, [task])
 
     def before_stop(self, finish: Callable[[], Awaitable[None]]) -> None:
         """Gives work that is under way some time to end, once the service takes no more."""

@@ -10,7 +10,7 @@ from surerun_kernel.clock import SECOND
 from surerun_kernel.errors import Fenced, Unavailable
 from surerun_kernel.events.avro import Envelope
 from surerun_kernel.events.chain import Head
-from surerun_kernel.patience import persist
+from surerun_kernel.patience import cancel_all, persist
 from surerun_runtime import facts
 from surerun_runtime.execution import Execution
 from surerun_runtime.facts import Fact
@@ -158,9 +158,6 @@ class Worker:
 
     async def stop(self) -> None:
         """Hands every run back, so that another worker need not wait for the lease to lapse."""
-        tasks = [owned.task for owned in self.owned.values() if owned.task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(owned.task for owned in self.owned.values() if owned.task)
         with suppress(Unavailable, TimeoutError):
             await asyncio.wait_for(self._store.release_all_but(()), 1)
