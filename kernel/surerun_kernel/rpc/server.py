@@ -19,7 +19,7 @@ from surerun_kernel.rpc.exchange import Exchange
 _OPTIONS = [
     ("grpc.max_receive_message_length", LARGEST_MESSAGE),
     ("grpc.so_reuseport", 0),  # or a second stack would silently share the port
-    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 ]
 _DETAILS_BYTES = 2000  # gRPC drops a status whose percent-encoded text outgrows the peer's header limit
 
