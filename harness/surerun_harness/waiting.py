@@ -4,17 +4,21 @@ import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar, overload
 
 Value = TypeVar("Value")
 
 
-async def eventually(probe: Callable[[], Value | Awaitable[Value]], what: str = "", *, seconds: float = 30) -> Value:
+@overload
+async def eventually(probe: Callable[[], Awaitable[Value]], what: str = "", *, seconds: float = 30) -> Value: ...
+@overload
+async def eventually(probe: Callable[[], Value], what: str = "", *, seconds: float = 30) -> Value: ...
+async def eventually(probe: Callable[[], Any], what: str = "", *, seconds: float = 30) -> Any:
     """The first true value of `probe`. Raises `TimeoutError`, which names `what` was waited for, after `seconds`."""
     deadline, pause = time.monotonic() + seconds, 0.005
     while True:
         answer = probe()
-        value: Value = await answer if inspect.isawaitable(answer) else answer
+        value = await answer if inspect.isawaitable(answer) else answer
         if value:
             return value
         if time.monotonic() > deadline:

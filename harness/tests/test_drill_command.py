@@ -37,14 +37,15 @@ def test_a_drill_prints_its_result_and_leaves_only_that(scratch):
     assert json.loads(left.read_text()) == printed
 
 
-async def test_a_drill_that_is_terminated_removes_its_stack(scratch):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+async def test_a_drill_that_is_stopped_by_a_signal_leaves_no_stack(scratch, number):
     with start(scratch, "P03") as drill:
         [record] = await eventually(lambda: list(scratch.glob("*/run/processes/tool-gateway.json")))
         pids = [json.loads(path.read_text())["pid"] for path in record.parent.glob("*.json")]
-        drill.send_signal(signal.SIGTERM)
+        drill.send_signal(number)
 
-    assert drill.returncode == 1
-    assert list(scratch.iterdir()) == []
+    assert drill.returncode != 0
+    await eventually(lambda: not any(scratch.iterdir()), "the home to be removed", seconds=60)
     await eventually(lambda: not any(map(psutil.pid_exists, pids)))
 
 

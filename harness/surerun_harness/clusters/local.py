@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +18,9 @@ import psutil
 from surerun_harness.clusters.abstract import ClusterError, Connection
 from surerun_harness.waiting import eventually
 
+_SURERUN = (sys.executable, "-P", "-m", "surerun_cli")
+_SWEEP = 'read -r _; "$@" down && rm -rf "$SURERUN_HOME"'
+"""Waits for its input to close, which also happens when the cluster's owner is killed."""
 _RECOVERY_SECONDS = 180
 _MACHINE_SETTINGS = ("SURERUN_CACHE", "SURERUN_CONDA_CHANNEL", "SURERUN_MAVEN_URL", "SURERUN_LOG_LEVEL")
 
@@ -36,6 +38,14 @@ class LocalCluster:
 
     def __enter__(self) -> Self:
         self.home = Path(tempfile.mkdtemp(prefix="surerun-")).resolve()
+        self._sweeper = subprocess.Popen(
+            ["/bin/sh", "-c", _SWEEP, "sweep", *_SURERUN],
+            env=self.environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
         try:
             self.home.chmod(0o711)  # under root, PostgreSQL runs as another user
             self._start()
@@ -45,8 +55,9 @@ class LocalCluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._report("down")
-        shutil.rmtree(self.home)
+        complaint = self._sweeper.communicate()[1]
+        if self._sweeper.returncode:
+            raise ClusterError(f"The stack in {self.home} cannot be removed:\n{complaint.decode().strip()}")
 
     @property
     def environment(self) -> dict[str, str]:
@@ -56,8 +67,10 @@ class LocalCluster:
 
     def command(self, *arguments: str, input: str = "", **variables: str) -> subprocess.CompletedProcess[str]:
         """Runs `surerun` with this home, and with `variables` in its environment. Blocks."""
+        assert self._sweeper.stdin is not None
         return subprocess.run(
-            [sys.executable, "-P", "-m", "surerun_cli", *arguments],
+            [*_SURERUN, *arguments],
+            pass_fds=[self._sweeper.stdin.fileno()],  # the sweeper must not overtake an `up` that outlives us
             env=self.environment | variables,
             input=input,
             capture_output=True,

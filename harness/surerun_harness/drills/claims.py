@@ -33,7 +33,7 @@ def violations(log: Sequence[Append], reads: Sequence[Read]) -> Iterator[str]:
     yield from _of_real_time(reads)
     epochs = {append.revision: append.epoch for append in log}
     owners: dict[int, set[str]] = {}
-    for epoch, owner, revision in dict.fromkeys(read[2:] for read in reads):
+    for epoch, owner, revision in dict.fromkeys((read.epoch, read.owner, read.revision) for read in reads):
         if owner:
             owners.setdefault(epoch, set()).add(owner)
         if revision not in epochs:

@@ -15,7 +15,7 @@ from psycopg import AsyncConnection
 
 from surerun_harness.drills import claims
 from surerun_harness.drills.drill import Drill, Stage
-from surerun_harness.scripted import call
+from surerun_harness.scripted import Hold, call
 from surerun_harness.waiting import eventually
 from surerun_internal.v1.gateways_pb2 import CompleteRequest, CompleteResponse, InvokeRequest, InvokeResponse, Origin
 from surerun_kernel.errors import Fenced
@@ -38,7 +38,7 @@ class _Scene:
         )
         self.held = [f"held {n}" for n in range(_HELD)]
         self.contended = [f"contended {n}" for n in range(_CONTENDED)]
-        self.first_holds = [
+        self.first_holds: list[Hold[Any]] = [
             *(self.model.hold(input=input, turn=1) for input in self.held[0::3]),
             *(self.read.hold(arguments={"run": input}) for input in self.held[1::3]),
             *(self.write.hold(arguments={"run": input}, midway=True) for input in self.held[2::3]),
