@@ -124,6 +124,6 @@ def sql(cluster):
     def rows(query, *parameters):
         with psycopg.connect(cluster.connection.database, autocommit=True) as connection:
             cursor = connection.execute(query, parameters or None)
-            return cursor.fetchall() if cursor.description else []
+            return [] if cursor.description is None else cursor.fetchall()
 
     return rows

@@ -40,3 +40,17 @@ async def test_a_killed_tool_gateway_leaves_its_open_writes_to_a_person(cluster)
 @pytest.mark.parametrize("service", ["connect", "kafka"])
 async def test_a_killed_part_of_the_bus_loses_no_run_and_no_event(cluster, service):
     assert (await survive(cluster, service))["runs_needing_attention"] == 0
+
+
+@pytest.mark.profile("embedded")
+async def test_runs_can_be_read_while_either_runtime_is_frozen(cluster, tenant, backends):
+    await tenant.deploy(backends.model())
+    run = await tenant.client.run("app", "Help")
+
+    for name in cluster.processes("runtime"):
+        await cluster.pause(name)
+        try:
+            async with tenant.http.get(f"/v1/runs/{run.id}") as response:
+                assert response.status == 200, name
+        finally:
+            await cluster.resume(name)
