@@ -5,7 +5,7 @@ import gc
 import logging
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -90,8 +90,8 @@ class Service(Generic[Settings]):
 
         self.resources.push_async_callback(bounded)
 
-    def subscribe(self, topic: Topic, handle: Handle) -> None:
-        self.spawn(Subscription(self.bus, self.database, self.name, topic, handle).run())
+    def subscribe(self, topic: Topic, handle: Handle, *, mentioning: Iterable[str] = ()) -> None:
+        self.spawn(Subscription(self.bus, self.database, self.name, topic, handle, mentioning=mentioning).run())
 
     def link(self, name: str, target: str) -> Link:
         link = Link(name, target, self.settings.service_token.get_secret_value())

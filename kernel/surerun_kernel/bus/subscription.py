@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Awaitable, Callable, Iterable
 
 from cachetools import TTLCache
 
@@ -19,8 +20,18 @@ Handle = Callable[[list[Envelope]], Awaitable[None]]
 
 class Subscription:
     def __init__(
-        self, bus: Bus, database: Database, group: str, topic: Topic, handle: Handle, reader: Codec | None = None
+        self,
+        bus: Bus,
+        database: Database,
+        group: str,
+        topic: Topic,
+        handle: Handle,
+        reader: Codec | None = None,
+        *,
+        mentioning: Iterable[str] = (),
     ) -> None:
+        """With `mentioning`, a record in which none of those words occurs is not even decoded. Others may pass too."""
+        self._wanted = re.compile(b"|".join(re.escape(word.encode()) for word in mentioning)).search
         self._bus = bus
         self._database = database
         self._group = group
@@ -35,6 +46,8 @@ class Subscription:
     async def _deliver(self, records: list[Record]) -> None:
         envelopes = []
         for record in records:
+            if not self._wanted(record.value):
+                continue
             try:
                 try:
                     envelopes.append(self._codec.decode(record.value))

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ class EventLog:
         self._database = database
         self._blobs = blobs
         self._wake = wake
+        self.on_commit: Callable[[float], None] = lambda seconds: None
+        """Is told how long each group commit took."""
         self._writer = Batcher(self._commit)
         self._reader = Batcher(self._read, largest=50)
 
@@ -59,6 +62,7 @@ class EventLog:
         ordered = [writes[index] for index in order]
         changes, data = [write.change for write in ordered], [write.data for write in ordered]
         headers, envelopes, bodies = await self._columns([write.events for write in ordered])
+        began = time.monotonic()
         try:
             rows = await self._database.fetch(
                 "SELECT commit_writes(%b, %b::bytea[], %b, %b::bytea[], %b::bytea[])",
@@ -68,6 +72,7 @@ class EventLog:
             if not isinstance(error, Unavailable):  # or the statement may have committed
                 await self._discard_blobs(headers.obj)
             raise
+        self.on_commit(time.monotonic() - began)
         await self._discard_blobs(h for h in headers.obj if "blob" in h and rows[0][0][h["write"] - 1] != OK)
         verdicts = [""] * len(writes)
         for index, verdict in zip(order, rows[0][0], strict=True):

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import orjson
@@ -20,8 +21,11 @@ from surerun_kernel.errors import Conflict, Invalid, NotFound
 from surerun_kernel.events.chain import Entity, Head
 from surerun_kernel.events.log import OK, EventLog, Write
 from surerun_kernel.identity import Caller, new_id
+from surerun_kernel.pacing import Pacer
 from surerun_kernel.statuses import ENDED, STATUS_NAMES
 from surerun_kernel.topics import RUN_COMMANDS
+
+_TOLERATED_DELAY_SECONDS = 0.003
 
 
 class Admitted(NamedTuple):
@@ -56,6 +60,8 @@ class Admissions:
         self._log = log
         self._manifests = manifests
         self._tickets = tickets
+        self._pacer = Pacer(_TOLERATED_DELAY_SECONDS)
+        log.on_commit = self._pacer.observe
         self._active: LRUCache[tuple[str, str], _Active] = LRUCache(4096)
 
     async def submit(self, request: SubmitRunRequest, caller: Caller) -> Admitted:
@@ -110,7 +116,7 @@ class Admissions:
                     return earlier
                 raise Invalid(problem)
             write = await self._write(application, release, manifest, active.tenant_version)
-            verdict = await self._log.commit(write)
+            verdict = await self._pacer.paced(tenant, partial(self._log.commit, write))
             if verdict == OK:
                 self._tickets.issue(write.events[0], application.admission)
                 return Admitted(write.change["run"], new=True)

@@ -27,7 +27,7 @@ async def start(service: Service[GatewaySettings]) -> None:
         gateway.authority, ledger, gateway.vault, {"openai": OpenAI(gateway.http), "local": local}, clock.now
     )
     service.before_stop(completions.drain)
-    service.subscribe(RUN_EVENTS, ledger.on_run_events)
+    service.subscribe(RUN_EVENTS, ledger.on_run_events, mentioning=["model."])
     service.spawn(every(2, ledger.sweep))
     service.spawn(every(3600, ledger.expire_responses))
     api = SimpleNamespace(complete=completions.complete, get_accounts=ledger.get_accounts)

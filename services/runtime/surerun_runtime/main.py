@@ -7,6 +7,8 @@ from pydantic import Field
 from surerun_internal.v1 import runtime_pb2
 from surerun_kernel import clock
 from surerun_kernel.authority import RemoteAuthority
+from surerun_kernel.mail import WAKING_OPERATIONS
+from surerun_kernel.pacing import Pacer
 from surerun_kernel.rpc.api import methods
 from surerun_kernel.service import Service, run_service
 from surerun_kernel.settings import ServiceSettings
@@ -37,10 +39,13 @@ async def start(service: Service[Settings]) -> None:
     await service.prepare(MIGRATIONS)
     lease = await service.lease(settings.advertise or settings.listen)
     control = service.link("control", settings.control_address)
+    pacer = Pacer()
+    service.log.on_commit = pacer.observe
     gateways = RemoteGateways(
         service.link("model gateway", settings.model_gateway_address),
         service.link("tool gateway", settings.tool_gateway_address),
         control,
+        pacer,
     )
     store = Store(service.database, service.log, lease.holder)
     worker = Worker(
@@ -52,7 +57,7 @@ async def start(service: Service[Settings]) -> None:
     api = RuntimeApi(worker, intake, store, lambda address: service.link("runtime", address))
     service.spawn(worker.work())
     service.subscribe(RUN_COMMANDS, intake.on_commands)
-    service.subscribe(TOOL_EVENTS, intake.on_tool_events)
+    service.subscribe(TOOL_EVENTS, intake.on_tool_events, mentioning=WAKING_OPERATIONS)
     await service.listen(methods(runtime_pb2, "RuntimeService", api))
 
 
