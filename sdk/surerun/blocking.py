@@ -103,3 +103,8 @@ class Client:
     create_key = _blocking(AsyncClient.create_key)
     keys = _blocking(AsyncClient.keys)
     revoke_key = _blocking(AsyncClient.revoke_key)
+
+    add_memory = _blocking(AsyncClient.add_memory)
+    revise_memory = _blocking(AsyncClient.revise_memory)
+    memories = _iterating(AsyncClient.memories)
+    forget_memory = _blocking(AsyncClient.forget_memory)

@@ -26,7 +26,7 @@ _Convert = Callable[[Any], Any]
 
 _TOO_DEEP = f"lists and objects may nest {DEEPEST} levels deep, and this nests deeper"
 _NOT_FINITE = "a number must be finite, which NaN and infinity are not, and have at most 4,300 digits"
-_DURATIONS = frozenset({"deadline"})  # text such as `5m`, where a bare number means seconds
+_DURATIONS = frozenset({"deadline", "ttl"})  # text such as `5m`, where a bare number means seconds
 _RANGES = {
     FieldDescriptor.CPPTYPE_INT32: range(-(2**31), 2**31),
     FieldDescriptor.CPPTYPE_INT64: range(-(2**63), 2**63),

@@ -93,6 +93,15 @@ class Transport:
         self._reached = True
         return response
 
+    async def pages(self, request: Any, response_type: type[Response]) -> AsyncGenerator[Response]:
+        """Follows `next_page_token` for as long as the caller reads."""
+        while True:
+            page: Any = await self.call(request, response_type)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
     async def stream(self, request: Message, response_type: type[Response]) -> AsyncGenerator[Response]:
         channel = await self._open()
         call = channel.start(request, response_type, None)

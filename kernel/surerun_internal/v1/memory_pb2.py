@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n surerun_internal/v1/memory.proto\x12\x13surerun_internal.v1\"M\n\rRecallRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0e\n\x06thread\x18\x04 \x01(\t\"E\n\x0eRecallResponse\x12\x33\n\x08memories\x18\x01 \x03(\x0b\x32!.surerun_internal.v1.Recollection\"P\n\x0cRecollection\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x13\n\x0btrust_level\x18\x03 \x01(\t\x12\x0e\n\x06source\x18\x04 \x01(\t2b\n\rMemoryService\x12Q\n\x06Recall\x12\".surerun_internal.v1.RecallRequest\x1a#.surerun_internal.v1.RecallResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n surerun_internal/v1/memory.proto\x12\x13surerun_internal.v1\"M\n\rRecallRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0e\n\x06thread\x18\x04 \x01(\t\"E\n\x0eRecallResponse\x12\x33\n\x08memories\x18\x01 \x03(\x0b\x32!.surerun_internal.v1.Recollection\"P\n\x0cRecollection\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x13\n\x0btrust_level\x18\x03 \x01(\t\x12\x0e\n\x06source\x18\x04 \x01(\t\"v\n\x0fRememberRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x0e\n\x06key_id\x18\x03 \x01(\t\x12\x15\n\roperation_key\x18\x04 \x01(\t\x12\x0e\n\x06thread\x18\x05 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x06 \x01(\t\"\x1e\n\x10RememberResponse\x12\n\n\x02id\x18\x01 \x01(\t2\xbb\x01\n\rMemoryService\x12Q\n\x06Recall\x12\".surerun_internal.v1.RecallRequest\x1a#.surerun_internal.v1.RecallResponse\x12W\n\x08Remember\x12$.surerun_internal.v1.RememberRequest\x1a%.surerun_internal.v1.RememberResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,6 +37,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECALLRESPONSE']._serialized_end=205
   _globals['_RECOLLECTION']._serialized_start=207
   _globals['_RECOLLECTION']._serialized_end=287
-  _globals['_MEMORYSERVICE']._serialized_start=289
-  _globals['_MEMORYSERVICE']._serialized_end=387
+  _globals['_REMEMBERREQUEST']._serialized_start=289
+  _globals['_REMEMBERREQUEST']._serialized_end=407
+  _globals['_REMEMBERRESPONSE']._serialized_start=409
+  _globals['_REMEMBERRESPONSE']._serialized_end=439
+  _globals['_MEMORYSERVICE']._serialized_start=442
+  _globals['_MEMORYSERVICE']._serialized_end=629
 # @@protoc_insertion_point(module_scope)

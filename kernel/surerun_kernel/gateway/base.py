@@ -14,6 +14,7 @@ from surerun_kernel.gateway.fences import Fences
 from surerun_kernel.gateway.vault import Vault
 from surerun_kernel.leases import Lease
 from surerun_kernel.rpc.api import Method, methods
+from surerun_kernel.rpc.link import Link
 from surerun_kernel.service import Service
 from surerun_kernel.settings import Secret, ServiceSettings
 
@@ -34,6 +35,7 @@ class GatewaySettings(ServiceSettings):
 
 @dataclass(frozen=True, slots=True)
 class Gateway:
+    control: Link
     authority: RemoteAuthority
     fences: Fences
     vault: Vault
@@ -44,8 +46,10 @@ class Gateway:
     async def start(cls, service: Service[GatewaySettings], migrations: Mapping[str, Path]) -> "Gateway":
         settings = service.settings
         await service.prepare({**MIGRATIONS, **migrations})
+        control = service.link("control", settings.control_address)
         return cls(
-            RemoteAuthority(service.link("control", settings.control_address)),
+            control,
+            RemoteAuthority(control),
             Fences(service.database),
             Vault(service.database, settings.credential_key.get_secret_value()),
             await service.lease(),

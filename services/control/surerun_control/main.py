@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from surerun.v1 import definitions_pb2, runs_pb2, tenants_pb2, usage_pb2
+from surerun.v1 import definitions_pb2, memories_pb2, runs_pb2, tenants_pb2, usage_pb2
 from surerun_control.admission import Admissions
 from surerun_control.authority import AuthorityApi
 from surerun_control.changes import Changes
@@ -12,13 +12,15 @@ from surerun_control.definitions import Definitions
 from surerun_control.http_face import serving_http
 from surerun_control.keys import Keys
 from surerun_control.manifests import Manifests
+from surerun_control.memories import Memories
+from surerun_control.memory_store import MemoryStore
 from surerun_control.run_list import RunList
 from surerun_control.runs import Runs
 from surerun_control.tenants import Tenants
 from surerun_control.tickets import Tickets
 from surerun_control.traces import RunTelemetry
 from surerun_control.usage import UsageApi
-from surerun_internal.v1 import authority_pb2, bodies_pb2
+from surerun_internal.v1 import authority_pb2, bodies_pb2, memory_pb2
 from surerun_kernel.database import Database
 from surerun_kernel.events.avro import Envelope
 from surerun_kernel.patience import every, persist
@@ -54,6 +56,8 @@ async def start(service: Service[Settings]) -> None:
     admissions = Admissions(database, log, manifests, tickets)
     runs = Runs(admissions, tickets, manifests, run_list, keys, runtime)
     definitions = Definitions(database, changes, {"Model": model_gateway, "Tool": tool_gateway, "App": tool_gateway})
+    memory_store = MemoryStore(database, log)
+    memories = Memories(database, memory_store)
     public = PublicApi(
         [
             *methods(tenants_pb2, "TenantService", tenants),
@@ -61,12 +65,14 @@ async def start(service: Service[Settings]) -> None:
             *methods(definitions_pb2, "DefinitionService", definitions),
             *methods(runs_pb2, "RunService", runs),
             *methods(usage_pb2, "UsageService", UsageApi(database, model_gateway)),
+            *methods(memories_pb2, "MemoryService", memories),
         ],
         keys.authenticate,
     )
     own_pool = Database(settings.database_url.get_secret_value(), service.name, size=2)
     authority = AuthorityApi(await service.resources.enter_async_context(own_pool), log)
     internal = [*methods(authority_pb2, "AuthorityService", authority), *methods(bodies_pb2, "BodyService", authority)]
+    internal += methods(memory_pb2, "MemoryService", memories)
 
     if key := settings.default_tenant_key:
         await persist(lambda: tenants.ensure("default", key.get_secret_value()))
@@ -78,6 +84,7 @@ async def start(service: Service[Settings]) -> None:
 
     service.subscribe(RUN_EVENTS, on_run_events)
     service.spawn(every(1, admissions.repeat_unrecorded))
+    service.spawn(every(3, memory_store.erase_expired))
     grpc_port = int(settings.listen.rpartition(":")[2])
     await service.resources.enter_async_context(serving_http(settings.http_listen, public, grpc_port))
     await service.listen(internal, public)

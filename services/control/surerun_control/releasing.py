@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from surerun.v1.definitions_pb2 import OUTCOME_CREATED, OUTCOME_UNCHANGED, OUTCOME_UPDATED, Outcome
 from surerun_kernel.definitions.apps import App, AppSpec
-from surerun_kernel.definitions.declared import SecretUse
+from surerun_kernel.definitions.built_in import BUILT_IN_NAMES, built_in_tools
+from surerun_kernel.definitions.declared import Reference, SecretUse
 from surerun_kernel.definitions.kinds import KINDS, Definition
 from surerun_kernel.definitions.loading import Located, nearest
 from surerun_kernel.definitions.manifest import Manifest
@@ -77,7 +78,7 @@ def plan(catalog: Catalog, incoming: Sequence[Located], credentials: Mapping[tup
         catalog.put(step)
     for located in incoming:
         if len(problems) < _MOST_PROBLEMS:
-            problems += _dangling(catalog, located)
+            problems += _reserved(located) or _dangling(catalog, located)
     if problems:
         raise Invalid("\n".join(problems[:_MOST_PROBLEMS]))
     changed = {(str(s.definition.kind), s.definition.name) for s in result.steps if s.outcome != OUTCOME_UNCHANGED}
@@ -124,6 +125,19 @@ def _destination(use: SecretUse) -> tuple[str, ...]:
     return (use.variable, parts.scheme, parts.netloc) if parts.netloc else (use.variable, use.url)
 
 
+def _reserved(located: Located) -> list[str]:
+    definition = located.definition
+    places = [reference for reference in definition.references() if reference.kind == "Tool"]
+    if definition.kind == "Tool":
+        places.append(Reference("Tool", definition.name, ("name",)))
+    return [
+        f"{located.where(*path)}: `{name}` is a built-in tool, which an app gets with `memory: write`."
+        " Give your own tool another name."
+        for _, name, path in places
+        if name in BUILT_IN_NAMES
+    ]
+
+
 def _dangling(catalog: Catalog, located: Located) -> list[str]:
     missing = [reference for reference in located.definition.references() if reference[:2] not in catalog.stored]
     return [
@@ -137,7 +151,7 @@ def _manifest(catalog: Catalog, app: App) -> Manifest:
     return Manifest(
         app=_pinned(app, AppSpec),
         model=_pinned(catalog.get("Model", app.model), ModelSpec),
-        tools={name: _pinned(catalog.get("Tool", name), ToolSpec) for name in app.tools},
+        tools={name: _pinned(catalog.get("Tool", name), ToolSpec) for name in app.tools} | built_in_tools(app),
         support={name: _pinned(catalog.get("Tool", name), ToolSpec) for name in catalog.support_of(app)},
     )
 

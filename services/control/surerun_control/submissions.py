@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 from surerun import jsonform
 from surerun.v1.content_pb2 import Content
@@ -24,14 +25,23 @@ def label(what: str, text: str) -> str:
     return text
 
 
-def seconds(deadline: str) -> float | None:
+def seconds(duration: str, name: str = "deadline") -> float | None:
     try:
-        value = parse_duration(deadline) if deadline else None
+        value = parse_duration(duration) if duration else None
     except ValueError as error:
-        raise Invalid(f"`deadline`: {error}.") from None
+        raise Invalid(f"`{name}`: {error}.") from None
     if value is not None and not 0 < value <= LONGEST_SECONDS:
-        raise Invalid("`deadline` must be more than zero and at most a year.")
+        raise Invalid(f"`{name}` must be more than zero and at most a year.")
     return value
+
+
+def page(limit: int, token: str, largest: int = 1000) -> tuple[int, int]:
+    """The size of a page, and the number below which it starts, or 0."""
+    if limit > largest:
+        raise Invalid(f"`limit` is at most {largest}. Follow `next_page_token` for more.")
+    if not re.fullmatch(r"[0-9]{0,18}", token):
+        raise Invalid("`page_token` must be the `next_page_token` of the page before.")
+    return limit or 100, int(token or 0)
 
 
 def content(json_text: str) -> Content | None:
