@@ -60,7 +60,6 @@ def _pieces(whole: str, count: int) -> list[str]:
 
 def _turn(messages: list[dict[str, Any]], chunks: int) -> list[bytes]:
     """The events of the next turn. Its text goes to a tool as the arguments, or is the answer on the last turn."""
-    messages = messages[1:] if messages[0]["role"] == "system" else messages
     task, number = Task(**orjson.loads(messages[0]["content"])), len(messages) // 2 + 1
     deltas: list[dict[str, Any]]
     if len(messages) >= task.steps:

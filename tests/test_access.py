@@ -51,6 +51,8 @@ async def test_another_tenant_sees_and_touches_nothing_through_any_method(cluste
         "WatchRun": ("GET", f"/v1/runs/{run.id}/events", None, 404),
         "GetTrace": ("GET", f"/v1/runs/{run.id}/trace", None, 404),
         "CancelRun": ("POST", f"/v1/runs/{run.id}/cancel", None, 404),
+        "ForkRun": ("POST", f"/v1/runs/{run.id}/fork", None, 404),
+        "UpdateTenant": ("PATCH", f"/v1/tenants/{tenant.name}", {"max_concurrent_runs": 1}, 403),
         "GetRelease": ("GET", f"/v1/releases/{release.id}", None, 404),
         "DeleteDefinition": ("DELETE", "/v1/definitions/App/private", None, 404),
         "RevokeKey": ("DELETE", f"/v1/keys/{key.id}", None, 404),

@@ -91,7 +91,7 @@ async def test_a_nul_in_a_name_is_bad_input_and_no_server_error(tenant, client, 
 
 async def test_a_long_run_takes_no_more_bytes_a_step_than_a_short_one(tenant, client, backends, sql):
     note = backends.tool("note", "r" * 200)
-    model = backends.model(lambda r: "Done." if 2 * r.turn > int(r.input) else call("note", text="a" * 200))
+    model = backends.model(lambda r: "Done." if 2 * r.turn > int(r.input) else call("note", text=f"{r.turn:200}"))
     await tenant.deploy(model, note, steps=1000)
     tables = sql(
         "SELECT table_schema || '.' || table_name FROM information_schema.columns JOIN information_schema.tables"
