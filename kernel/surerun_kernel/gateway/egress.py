@@ -14,6 +14,9 @@ _NAT64 = ip_network("64:ff9b::/96")
 _GLOBAL_UNICAST = ip_network("2000::/3")
 _METADATA = {ip_address("fd00:ec2::254"), ip_address("100.100.100.200")}
 
+NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
+"""The errors that prove that a request was never sent."""
+
 
 class Forbidden(OSError):
     pass

@@ -8,6 +8,7 @@ from surerun_kernel.gateway.base import Gateway, GatewaySettings
 from surerun_kernel.rpc.api import methods
 from surerun_kernel.service import Service, run_service
 from surerun_kernel.topics import RUN_EVENTS
+from surerun_tool_gateway.backends.credentials import Keyring
 from surerun_tool_gateway.backends.http import HttpBackend
 from surerun_tool_gateway.backends.remember import RememberBackend
 from surerun_tool_gateway.backends.router import Router
@@ -21,7 +22,9 @@ MIGRATIONS = {"tool-gateway": Path(__file__).parent / "sql"}
 async def start(service: Service[GatewaySettings]) -> None:
     gateway = await Gateway.start(service, MIGRATIONS)
     journal = SqlJournal(service.database, service.log, gateway.lease.holder)
-    backend = Router(HttpBackend(gateway.http), built_in={REMEMBER: RememberBackend(gateway.control)})
+    backend = Router(
+        HttpBackend(gateway.http, Keyring(gateway.vault)), built_in={REMEMBER: RememberBackend(gateway.control)}
+    )
     pipeline = Pipeline(gateway.authority, Effects(journal), gateway.fences.check, backend)
     service.before_stop(pipeline.drain)
     service.subscribe(RUN_EVENTS, journal.on_run_events)

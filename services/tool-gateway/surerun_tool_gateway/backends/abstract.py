@@ -3,9 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from surerun_internal.v1.gateways_pb2 import CommitStatus, Failure, InvokeRequest, InvokeResponse
+from surerun_internal.v1.gateways_pb2 import (
+    COMMIT_STATUS_NOT_STARTED,
+    CommitStatus,
+    Failure,
+    InvokeRequest,
+    InvokeResponse,
+)
 from surerun_kernel.definitions.manifest import Binding
 from surerun_kernel.definitions.tools import Tool, ToolSpec
+from surerun_kernel.errors import Unavailable
+from surerun_kernel.gateway.refusals import Refusal
 
 
 @dataclass(slots=True)
@@ -40,3 +48,15 @@ def failed(
 ) -> InvokeResponse:
     failure = Failure(code=code, message=message, retryable=retryable, retry_after_seconds=retry_after)
     return InvokeResponse(failure=failure, commit_status=commit_status)
+
+
+def unprepared(tool: str, error: Refusal | Unavailable | ValueError) -> InvokeResponse:
+    """Nothing was sent, because a credential could not be had or the arguments make no request."""
+    if isinstance(error, Refusal):
+        code, cause = error.failure.code, error.failure.message
+    elif isinstance(error, Unavailable):
+        code, cause = "credential_unavailable", "its credential cannot be read just now."
+    else:
+        code, cause = "invalid_arguments", f"{error}."
+    message = f"Tool `{tool}` was not called: {cause}"
+    return failed(COMMIT_STATUS_NOT_STARTED, code, message, retryable=isinstance(error, Unavailable))
