@@ -95,6 +95,7 @@ class Client:
     apply = _blocking(AsyncClient.apply)
     apps = _blocking(AsyncClient.apps)
     definitions = _blocking(AsyncClient.definitions)
+    schedules = _blocking(AsyncClient.schedules)
     releases = _blocking(AsyncClient.releases)
     release = _blocking(AsyncClient.release)
 

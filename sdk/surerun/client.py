@@ -19,6 +19,7 @@ from surerun.records import Record, Run
 from surerun.transport import Transport
 from surerun.v1 import definitions_pb2 as definitions
 from surerun.v1 import runs_pb2 as runs
+from surerun.v1 import schedules_pb2 as schedules
 from surerun.v1 import tenants_pb2 as tenants
 from surerun.v1 import usage_pb2 as usage
 
@@ -181,6 +182,10 @@ class AsyncClient(MemoryMethods):
         request = definitions.ListDefinitionsRequest(kind=kind or "")
         response = await self._transport.call(request, definitions.ListDefinitionsResponse)
         return list(map(Record, response.definitions))
+
+    async def schedules(self) -> list[Record]:
+        response = await self._transport.call(schedules.ListSchedulesRequest(), schedules.ListSchedulesResponse)
+        return list(map(Record, response.schedules))
 
     async def releases(self, app: str | None = None) -> list[Record]:
         """Newest first, without manifests."""

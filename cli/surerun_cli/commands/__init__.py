@@ -26,6 +26,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "runs": Entry("runs", "List, show, trace, watch and cancel runs."),
         "apps": Entry("apps", "List apps."),
         "releases": Entry("releases", "List and show the immutable releases of apps."),
+        "schedules": Entry("schedules", "Show when schedules tick, and what they started."),
         "memory": Entry("memory", "List, add, revise and forget what apps remember."),
         "usage": Entry("usage", "Show what was spent, and the budgets."),
     },

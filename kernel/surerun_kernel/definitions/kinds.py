@@ -8,7 +8,8 @@ from typing import get_args
 
 from surerun_kernel.definitions.apps import App
 from surerun_kernel.definitions.models import Budget, Model
+from surerun_kernel.definitions.schedules import Schedule
 from surerun_kernel.definitions.tools import Tool
 
-Definition = Model | Budget | Tool | App
+Definition = Model | Budget | Tool | App | Schedule
 KINDS: dict[str, type[Definition]] = {kind.__name__: kind for kind in get_args(Definition)}

@@ -9,7 +9,7 @@ from psycopg.types.json import Jsonb
 
 from surerun.v1 import definitions_pb2 as pb
 from surerun.v1.content_pb2 import Content
-from surerun_control import releasing
+from surerun_control import releasing, schedules
 from surerun_control.changes import Changes, TenantChange
 from surerun_control.releasing import Catalog, Plan, Step, Stored
 from surerun_internal.v1.gateways_pb2 import StoreCredentialRequest, StoreCredentialResponse
@@ -18,6 +18,7 @@ from surerun_kernel.definitions.kinds import KINDS
 from surerun_kernel.definitions.loading import Located, load, nearest
 from surerun_kernel.definitions.manifest import PINNED_KINDS, SHARED_KINDS, Manifest, binding_name
 from surerun_kernel.definitions.models import Budget
+from surerun_kernel.definitions.schedules import Schedule
 from surerun_kernel.errors import Conflict, Invalid, NotFound
 from surerun_kernel.identity import Caller
 from surerun_kernel.rpc.link import Link
@@ -139,7 +140,13 @@ class Definitions:
 async def _catalog(fetch: Callable[[str, Params], Awaitable[list[Any]]], tenant: str) -> Catalog:
     rows = await fetch("SELECT kind, name, spec, credentials FROM definitions WHERE tenant = %s", (tenant,))
     active = await fetch("SELECT app, release FROM active_releases WHERE tenant = %s", (tenant,))
-    return Catalog({(row.kind, row.name): Stored(row.spec, row.credentials) for row in rows}, dict(active))
+    orphans = await fetch(
+        "SELECT kind, name FROM definitions d JOIN keys k ON (k.tenant, k.id) = (d.tenant, d.key_id)"
+        " WHERE d.tenant = %s AND kind = 'Schedule' AND revoked",
+        (tenant,),
+    )
+    stored = {(row.kind, row.name): Stored(row.spec, row.credentials) for row in rows}
+    return Catalog(stored, dict(active), set(orphans))
 
 
 async def _check_budget_keys(change: TenantChange, incoming: Sequence[Located]) -> None:
@@ -165,6 +172,8 @@ async def _save(change: TenantChange, step: Step, caller: Caller) -> None:
             " ON CONFLICT (tenant, kind, name) DO UPDATE SET binding = excluded.binding",
             (change.tenant, definition.kind, binding_name(definition), binding),
         )
+    if isinstance(definition, Schedule):
+        await schedules.arm(change, definition)
     change.restricts |= step.restricts
     verb = "created" if step.outcome == pb.OUTCOME_CREATED else "updated"
     await change.audit(definition.kind.lower(), definition.name, verb, binding)

@@ -62,7 +62,10 @@ class Keys:
 
     async def confirm(self, caller: Caller) -> None:
         """For an answer that was held back: the key may have been revoked meanwhile."""
-        await self._caller("(tenant, id) = (%s, %s)", (caller.tenant, caller.key_id))
+        await self.holder(caller.tenant, caller.key_id)
+
+    async def holder(self, tenant: str, key_id: str) -> Caller:
+        return await self._caller("(tenant, id) = (%s, %s)", (tenant, key_id))
 
     async def _caller(self, condition: str, params: tuple[Any, ...]) -> Caller:
         asked_at = time.monotonic()

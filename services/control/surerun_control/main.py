@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from surerun.v1 import definitions_pb2, memories_pb2, runs_pb2, tenants_pb2, usage_pb2
+from surerun.v1 import definitions_pb2, memories_pb2, runs_pb2, schedules_pb2, tenants_pb2, usage_pb2
 from surerun_control.admission import Admissions
 from surerun_control.authority import AuthorityApi
 from surerun_control.changes import Changes
@@ -16,6 +16,7 @@ from surerun_control.memories import Memories
 from surerun_control.memory_store import MemoryStore
 from surerun_control.run_list import RunList
 from surerun_control.runs import Runs
+from surerun_control.schedules import Schedules
 from surerun_control.tenants import Tenants
 from surerun_control.tickets import Tickets
 from surerun_control.traces import RunTelemetry
@@ -58,6 +59,7 @@ async def start(service: Service[Settings]) -> None:
     definitions = Definitions(database, changes, {"Model": model_gateway, "Tool": tool_gateway, "App": tool_gateway})
     memory_store = MemoryStore(database, log)
     memories = Memories(database, memory_store)
+    schedules = Schedules(database, keys, runs)
     public = PublicApi(
         [
             *methods(tenants_pb2, "TenantService", tenants),
@@ -66,6 +68,7 @@ async def start(service: Service[Settings]) -> None:
             *methods(runs_pb2, "RunService", runs),
             *methods(usage_pb2, "UsageService", UsageApi(database, model_gateway)),
             *methods(memories_pb2, "MemoryService", memories),
+            *methods(schedules_pb2, "ScheduleService", schedules),
         ],
         keys.authenticate,
     )
@@ -85,6 +88,7 @@ async def start(service: Service[Settings]) -> None:
     service.subscribe(RUN_EVENTS, on_run_events)
     service.spawn(every(1, admissions.repeat_unrecorded))
     service.spawn(every(3, memory_store.erase_expired))
+    service.spawn(every(1, schedules.start_due))
     grpc_port = int(settings.listen.rpartition(":")[2])
     await service.resources.enter_async_context(serving_http(settings.http_listen, public, grpc_port))
     await service.listen(internal, public)

@@ -1,11 +1,12 @@
 """What applying a set of definitions would change. Nothing here does I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from surerun.v1.definitions_pb2 import OUTCOME_CREATED, OUTCOME_UNCHANGED, OUTCOME_UPDATED, Outcome
+from surerun_kernel import json_schemas
 from surerun_kernel.definitions.apps import App, AppSpec
 from surerun_kernel.definitions.built_in import BUILT_IN_NAMES, built_in_tools
 from surerun_kernel.definitions.declared import Reference, SecretUse
@@ -13,6 +14,7 @@ from surerun_kernel.definitions.kinds import KINDS, Definition
 from surerun_kernel.definitions.loading import Located, nearest
 from surerun_kernel.definitions.manifest import Manifest
 from surerun_kernel.definitions.models import ModelSpec
+from surerun_kernel.definitions.schedules import Schedule
 from surerun_kernel.definitions.tools import ToolSpec
 from surerun_kernel.errors import Invalid
 
@@ -43,7 +45,14 @@ class Plan:
 class Catalog:
     """A tenant's definitions by kind and name, each parsed only when it is needed."""
 
-    def __init__(self, stored: Mapping[tuple[str, str], Stored], active: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        stored: Mapping[tuple[str, str], Stored],
+        active: Mapping[str, str],
+        orphans: Collection[tuple[str, str]] = (),
+    ) -> None:
+        """`orphans` act for a key that has been revoked. Applying one, even unchanged, hands it to the caller."""
+        self.orphans = orphans
         self.stored = dict(stored)
         self.active = active
         self._parsed: dict[tuple[str, str], Definition] = {}
@@ -79,7 +88,7 @@ def plan(catalog: Catalog, incoming: Sequence[Located], credentials: Mapping[tup
     for located in incoming:
         if len(problems) < _MOST_PROBLEMS:
             problems += _reserved(located) or _dangling(catalog, located)
-    if problems:
+    if problems := problems or _misfit_inputs(catalog, incoming):
         raise Invalid("\n".join(problems[:_MOST_PROBLEMS]))
     changed = {(str(s.definition.kind), s.definition.name) for s in result.steps if s.outcome != OUTCOME_UNCHANGED}
     for name in catalog.names("App") if changed else ():
@@ -108,7 +117,7 @@ def _step(
         elif credentials is not None:
             problems.append(f"{located.where(*use.path)}: {_unset(use.variable)}")
     stored = Stored(definition.model_dump_json(exclude_none=True).encode(), ids)
-    if stored == before:
+    if stored == before and (definition.kind, definition.name) not in catalog.orphans:
         return Step(definition, stored, OUTCOME_UNCHANGED, restricts=False)
     return Step(definition, stored, OUTCOME_UPDATED if before else OUTCOME_CREATED, definition.restricts(earlier))
 
@@ -145,6 +154,23 @@ def _dangling(catalog: Catalog, located: Located) -> list[str]:
         + (nearest(name, catalog.names(kind)) or " Define it in this file, or apply it first.")
         for kind, name, path in missing[:_MOST_PROBLEMS]
     ]
+
+
+def _misfit_inputs(catalog: Catalog, incoming: Sequence[Located]) -> list[str]:
+    """Checked when either the schedule or its app is applied."""
+    places = {(str(located.definition.kind), located.definition.name): located for located in incoming}
+    problems = []
+    for name in catalog.names("Schedule"):
+        schedule = catalog.get("Schedule", name)
+        assert isinstance(schedule, Schedule)
+        if located := places.get(("Schedule", name)) or places.get(("App", schedule.app)):
+            app = catalog.get("App", schedule.app)
+            assert isinstance(app, App)
+            if misfit := json_schemas.misfit(json_schemas.compile_schema(app.input_schema or {}), schedule.input):
+                where = located.where("input" if located.definition is schedule else "input_schema")
+                cause = f"the input of the schedule `{name}` does not fit the `input_schema` of `{app.name}`"
+                problems.append(f"{where}: {cause}: {misfit}.")
+    return problems
 
 
 def _manifest(catalog: Catalog, app: App) -> Manifest:
