@@ -96,6 +96,7 @@ class Client:
     apps = _blocking(AsyncClient.apps)
     definitions = _blocking(AsyncClient.definitions)
     schedules = _blocking(AsyncClient.schedules)
+    notifications = _iterating(AsyncClient.notifications)
     releases = _blocking(AsyncClient.releases)
     release = _blocking(AsyncClient.release)
 

@@ -18,6 +18,7 @@ from surerun.memories import MemoryMethods
 from surerun.records import Record, Run
 from surerun.transport import Transport
 from surerun.v1 import definitions_pb2 as definitions
+from surerun.v1 import notifications_pb2 as notifications
 from surerun.v1 import runs_pb2 as runs
 from surerun.v1 import schedules_pb2 as schedules
 from surerun.v1 import tenants_pb2 as tenants
@@ -186,6 +187,15 @@ class AsyncClient(MemoryMethods):
     async def schedules(self) -> list[Record]:
         response = await self._transport.call(schedules.ListSchedulesRequest(), schedules.ListSchedulesResponse)
         return list(map(Record, response.schedules))
+
+    async def notifications(
+        self, *, app: str | None = None, run: str | None = None, state: str | None = None
+    ) -> AsyncGenerator[Record]:
+        """The webhooks of apps' `notify`, newest first. `state` is `pending`, `delivered` or `failed`."""
+        request = notifications.ListNotificationsRequest(app=app or "", run=run or "", state=state or "")
+        async for page in self._transport.pages(request, notifications.ListNotificationsResponse):
+            for notification in page.notifications:
+                yield Record(notification)
 
     async def releases(self, app: str | None = None) -> list[Record]:
         """Newest first, without manifests."""

@@ -27,6 +27,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "apps": Entry("apps", "List apps."),
         "releases": Entry("releases", "List and show the immutable releases of apps."),
         "schedules": Entry("schedules", "Show when schedules tick, and what they started."),
+        "notifications": Entry("notifications", "Show the webhooks that apps sent, and failures."),
         "memory": Entry("memory", "List, add, revise and forget what apps remember."),
         "usage": Entry("usage", "Show what was spent, and the budgets."),
     },

@@ -1,11 +1,12 @@
 """Apps, and the limits of their runs."""
 
 from collections import Counter
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator
 
-from surerun_kernel.definitions.declared import Declared, Reference
+from surerun_kernel.definitions.declared import Declared, Reference, SecretUse
+from surerun_kernel.definitions.notify import Notify
 from surerun_kernel.definitions.values import JsonSchema, Money, Name, Seconds, Strict, ToolName
 
 Count = Annotated[int, Field(ge=1, le=10**9, strict=True)]
@@ -67,7 +68,18 @@ class AppSpec(Strict):
 
 class App(AppSpec, Declared):
     kind: Literal["App"] = "App"
+    notify: Notify | None = None
 
     def references(self) -> list[Reference]:
         tools = [Reference("Tool", name, ("tools", index)) for index, name in enumerate(self.tools)]
         return [Reference("Model", self.model, ("model",)), *tools]
+
+    def secrets(self) -> list[SecretUse]:
+        return self.notify.secrets() if self.notify else []
+
+    def secret_problem(self, variable: str, secret: str) -> str:
+        return self.notify.secret_problem(variable, secret) if self.notify else ""
+
+    def restricts(self, before: Self | None) -> bool:
+        """Once `apply` has returned, no gateway judges a run's event by the earlier `notify`."""
+        return self.notify != (before and before.notify)

@@ -29,6 +29,10 @@ class Declared(Strict):
     def secrets(self) -> list[SecretUse]:
         return []
 
+    def secret_problem(self, variable: str, secret: str) -> str:
+        """What the variable must hold instead, if its value cannot serve. It never quotes the value."""
+        return ""
+
     def restricts(self, before: Self | None) -> bool:
         """Whether replacing `before` with this may take a right away from runs in flight."""
         return False

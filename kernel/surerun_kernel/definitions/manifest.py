@@ -51,6 +51,8 @@ class Binding(Strict, Generic[Bound]):
     definition: Bound
     credentials: dict[str, str] = Field(default_factory=dict)
     """The id in its gateway's vault of each secret, by the name of its environment variable."""
+    notifying_since: dict[str, int] = Field(default_factory=dict)
+    """Of an app: for each status that its `notify` asks for, since when, in microseconds since 1970."""
 
 
 def binding_name(spec: ModelSpec | Definition) -> str:

@@ -9,11 +9,12 @@ from psycopg.types.json import Jsonb
 
 from surerun.v1 import definitions_pb2 as pb
 from surerun.v1.content_pb2 import Content
-from surerun_control import releasing, schedules
+from surerun_control import notifications, releasing, schedules
 from surerun_control.changes import Changes, TenantChange
 from surerun_control.releasing import Catalog, Plan, Step, Stored
 from surerun_internal.v1.gateways_pb2 import StoreCredentialRequest, StoreCredentialResponse
 from surerun_kernel.database import Database, Params
+from surerun_kernel.definitions.apps import App
 from surerun_kernel.definitions.kinds import KINDS
 from surerun_kernel.definitions.loading import Located, load, nearest
 from surerun_kernel.definitions.manifest import PINNED_KINDS, SHARED_KINDS, Manifest, binding_name
@@ -62,6 +63,7 @@ class Definitions:
 
     async def _apply(self, incoming: Sequence[Located], secrets: Mapping[str, str], caller: Caller) -> Plan:
         """Secrets are stored first, so the references that are committed last always lead somewhere."""
+        _check_secrets(incoming, secrets)
         credentials: dict[tuple[str, str], str] = {}
         for kind, variable in {(i.definition.kind, use.variable) for i in incoming for use in i.definition.secrets()}:
             if variable in secrets and (secret := secrets[variable].strip()):
@@ -149,6 +151,14 @@ async def _catalog(fetch: Callable[[str, Params], Awaitable[list[Any]]], tenant:
     return Catalog(stored, dict(active), set(orphans))
 
 
+def _check_secrets(incoming: Sequence[Located], secrets: Mapping[str, str]) -> None:
+    for located in incoming:
+        for use in located.definition.secrets():
+            secret = secrets.get(use.variable, "").strip()
+            if secret and (problem := located.definition.secret_problem(use.variable, secret)):
+                raise Invalid(f"{located.where(*use.path)}: ${use.variable} {problem}.")
+
+
 async def _check_budget_keys(change: TenantChange, incoming: Sequence[Located]) -> None:
     """A budget on a mistyped id would bound nothing."""
     for located in incoming:
@@ -165,7 +175,10 @@ async def _save(change: TenantChange, step: Step, caller: Caller) -> None:
         " DO UPDATE SET spec = excluded.spec, credentials = excluded.credentials, key_id = excluded.key_id",
         (change.tenant, definition.kind, definition.name, spec, Jsonb(credentials), caller.key_id),
     )
-    binding = orjson.dumps({"definition": orjson.Fragment(spec), "credentials": credentials})
+    parts: dict[str, object] = {"definition": orjson.Fragment(spec), "credentials": credentials}
+    if isinstance(definition, App) and definition.notify:
+        parts["notifying_since"] = await notifications.notifying_since(change, definition.name, definition.notify)
+    binding = orjson.dumps(parts)
     if definition.kind in SHARED_KINDS:
         await change.fetch(
             "INSERT INTO bindings VALUES (%s, %s, %s, %s)"

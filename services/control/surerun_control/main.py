@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from surerun.v1 import definitions_pb2, memories_pb2, runs_pb2, schedules_pb2, tenants_pb2, usage_pb2
+from surerun.v1 import definitions_pb2, memories_pb2, notifications_pb2, runs_pb2, schedules_pb2, tenants_pb2, usage_pb2
 from surerun_control.admission import Admissions
 from surerun_control.authority import AuthorityApi
 from surerun_control.changes import Changes
@@ -14,6 +14,7 @@ from surerun_control.keys import Keys
 from surerun_control.manifests import Manifests
 from surerun_control.memories import Memories
 from surerun_control.memory_store import MemoryStore
+from surerun_control.notifications import Notifications
 from surerun_control.run_list import RunList
 from surerun_control.runs import Runs
 from surerun_control.schedules import Schedules
@@ -22,6 +23,7 @@ from surerun_control.tickets import Tickets
 from surerun_control.traces import RunTelemetry
 from surerun_control.usage import UsageApi
 from surerun_internal.v1 import authority_pb2, bodies_pb2, memory_pb2
+from surerun_internal.v1 import notifications_pb2 as outcomes_pb2
 from surerun_kernel.database import Database
 from surerun_kernel.events.avro import Envelope
 from surerun_kernel.patience import every, persist
@@ -60,6 +62,7 @@ async def start(service: Service[Settings]) -> None:
     memory_store = MemoryStore(database, log)
     memories = Memories(database, memory_store)
     schedules = Schedules(database, keys, runs)
+    notifications = Notifications(runs, manifests, tool_gateway)
     public = PublicApi(
         [
             *methods(tenants_pb2, "TenantService", tenants),
@@ -69,6 +72,7 @@ async def start(service: Service[Settings]) -> None:
             *methods(usage_pb2, "UsageService", UsageApi(database, model_gateway)),
             *methods(memories_pb2, "MemoryService", memories),
             *methods(schedules_pb2, "ScheduleService", schedules),
+            *methods(notifications_pb2, "NotificationService", notifications),
         ],
         keys.authenticate,
     )
@@ -76,6 +80,7 @@ async def start(service: Service[Settings]) -> None:
     authority = AuthorityApi(await service.resources.enter_async_context(own_pool), log)
     internal = [*methods(authority_pb2, "AuthorityService", authority), *methods(bodies_pb2, "BodyService", authority)]
     internal += methods(memory_pb2, "MemoryService", memories)
+    internal += methods(outcomes_pb2, "OutcomeService", notifications)
 
     if key := settings.default_tenant_key:
         await persist(lambda: tenants.ensure("default", key.get_secret_value()))

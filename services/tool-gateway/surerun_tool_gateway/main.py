@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from surerun_internal.v1 import gateways_pb2
+from surerun_internal.v1 import gateways_pb2, notifications_pb2
 from surerun_kernel.definitions.built_in import REMEMBER
+from surerun_kernel.events.avro import Envelope
 from surerun_kernel.gateway.base import Gateway, GatewaySettings
+from surerun_kernel.patience import every
 from surerun_kernel.rpc.api import methods
 from surerun_kernel.service import Service, run_service
 from surerun_kernel.topics import RUN_EVENTS
@@ -13,6 +15,9 @@ from surerun_tool_gateway.backends.http import HttpBackend
 from surerun_tool_gateway.backends.remember import RememberBackend
 from surerun_tool_gateway.backends.router import Router
 from surerun_tool_gateway.effects import Effects
+from surerun_tool_gateway.notifications.deliveries import Deliveries
+from surerun_tool_gateway.notifications.notifier import Notifier
+from surerun_tool_gateway.notifications.sender import Sender
 from surerun_tool_gateway.pipeline import Pipeline
 from surerun_tool_gateway.store import SqlJournal
 
@@ -27,8 +32,24 @@ async def start(service: Service[GatewaySettings]) -> None:
     )
     pipeline = Pipeline(gateway.authority, Effects(journal), gateway.fences.check, backend)
     service.before_stop(pipeline.drain)
-    service.subscribe(RUN_EVENTS, journal.on_run_events)
-    await service.listen([*gateway.methods(), *methods(gateways_pb2, "ToolGatewayService", pipeline)])
+    deliveries = Deliveries(service.database)
+    notifier = Notifier(gateway.authority, deliveries, Sender(gateway).send)
+    service.before_stop(notifier.drain)
+    service.spawn(notifier.work())
+    service.spawn(every(3600, deliveries.prune))
+
+    async def on_run_events(envelopes: list[Envelope]) -> None:
+        await journal.on_run_events(envelopes)
+        await notifier.on_run_events(envelopes)
+
+    service.subscribe(RUN_EVENTS, on_run_events)
+    await service.listen(
+        [
+            *gateway.methods(),
+            *methods(notifications_pb2, "DeliveryService", deliveries),
+            *methods(gateways_pb2, "ToolGatewayService", pipeline),
+        ]
+    )
 
 
 def main() -> None:

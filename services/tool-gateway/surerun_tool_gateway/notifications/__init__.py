@@ -1,0 +1,1 @@
+"""Webhooks for the runs of apps that have `notify`."""
