@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import uvloop
 from pydantic import ValidationError
 
+from surerun_internal.v1 import logs_pb2
 from surerun_kernel import logs, telemetry
 from surerun_kernel.bus import repeats
 from surerun_kernel.bus.abstract import Bus
@@ -23,10 +24,11 @@ from surerun_kernel.errors import SurerunError, Unavailable
 from surerun_kernel.events.blobs import Blobs
 from surerun_kernel.events.chain import Sealer
 from surerun_kernel.events.log import EventLog
+from surerun_kernel.events.scanning import LogScanner
 from surerun_kernel.leases import RENEW_SECONDS, Lease
 from surerun_kernel.migrations import KERNEL, SchemaTooNew, migrate
 from surerun_kernel.patience import cancel_all, every, persist
-from surerun_kernel.rpc.api import Method
+from surerun_kernel.rpc.api import Method, methods
 from surerun_kernel.rpc.exchange import Exchange
 from surerun_kernel.rpc.link import Link
 from surerun_kernel.rpc.server import PublicApi, serving
@@ -51,7 +53,9 @@ class Service(Generic[Settings]):
         self.database = Database(settings.database_url.get_secret_value(), name)
         self.bus = _bus(settings, self.database)
         sealer = Sealer(settings.hash_key.get_secret_value(), settings.source_epoch)
-        self.log = EventLog(self.database, sealer, Blobs(f"{settings.blob_url}/{name}"), self.bus.wake)
+        blobs = Blobs(f"{settings.blob_url}/{name}")
+        self.log = EventLog(self.database, sealer, blobs, self.bus.wake)
+        self.scanner = LogScanner(self.database, sealer, blobs)
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def prepare(self, migrations: Mapping[str, Path]) -> None:
@@ -111,6 +115,7 @@ class Service(Generic[Settings]):
         return lease
 
     async def listen(self, internal: Sequence[Method], public: PublicApi | None = None) -> None:
+        internal = [*internal, *methods(logs_pb2, "LogService", self.scanner)]
         exchange = Exchange(self.settings.service_token.get_secret_value(), internal)
         await self.resources.enter_async_context(serving(self.settings.listen, exchange, public))
 

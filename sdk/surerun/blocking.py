@@ -110,3 +110,7 @@ class Client:
     revise_memory = _blocking(AsyncClient.revise_memory)
     memories = _iterating(AsyncClient.memories)
     forget_memory = _blocking(AsyncClient.forget_memory)
+
+    audit_entries = _iterating(AsyncClient.audit_entries)
+    verify_audit = _blocking(AsyncClient.verify_audit)
+    sign_head = _blocking(AsyncClient.sign_head)

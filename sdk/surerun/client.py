@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from surerun import jsonform, sources, watching
+from surerun.audit import AuditMethods
 from surerun.connection import resolve
 from surerun.errors import Invalid, Timeout
 from surerun.memories import MemoryMethods
@@ -33,7 +34,7 @@ _POLL_SECONDS = 10
 _PAGE = 200
 
 
-class AsyncClient(MemoryMethods):
+class AsyncClient(MemoryMethods, AuditMethods):
     """Connects on first use, to `url` with `key`, else `SURERUN_URL` and `SURERUN_KEY`, else the stack in `home`.
 
     Calls that are safe to repeat ride out an outage of up to `patience` seconds, and then raise `Unavailable`.

@@ -34,6 +34,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
     "Access": {
         "tenant": Entry("tenant", "Create and list tenants."),
         "key": Entry("key", "Create, list and revoke API keys."),
+        "audit": Entry("audit", "See who changed what, and verify the logs."),
     },
 }
 

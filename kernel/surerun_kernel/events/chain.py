@@ -100,11 +100,17 @@ class Sealer:
         """Checks one entity's events from its first, and returns their head."""
         head = Head()
         for event in events:
-            envelope = event.envelope
-            where = f"{event.entity.topic.name} {event.entity.name} revision {envelope['revision']}"
-            if (envelope["revision"], envelope["previous_hash"]) != (head.revision + 1, head.hash):
-                raise BrokenChain(f"{where} does not follow revision {head.revision}")
-            if event.body is not None and self.hash_body(envelope["event_id"], event.body) != envelope["body_hash"]:
-                raise BrokenChain(f"the body of {where} has been altered")
+            body_hash = None if event.body is None else self.hash_body(event.envelope["event_id"], event.body)
+            if problem := flaw(event.envelope, head, body_hash):
+                raise BrokenChain(f"{event.entity.topic.name} {event.entity.name}: {problem}")
             head = event.head
         return head
+
+
+def flaw(envelope: Envelope, after: Head, body_hash: bytes | None) -> str:
+    """Why the event is not the next link of its chain, if it is not. An erased body has no hash."""
+    if (envelope["revision"], envelope["previous_hash"]) != (after.revision + 1, after.hash):
+        return f"revision {envelope['revision']} does not follow revision {after.revision}"
+    if body_hash not in (None, envelope["body_hash"]):
+        return f"the body of revision {envelope['revision']} has been altered"
+    return ""

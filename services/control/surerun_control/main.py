@@ -4,16 +4,28 @@ from pathlib import Path
 
 from pydantic import Field
 
-from surerun.v1 import definitions_pb2, memories_pb2, notifications_pb2, runs_pb2, schedules_pb2, tenants_pb2, usage_pb2
+from surerun.v1 import (
+    audit_pb2,
+    definitions_pb2,
+    memories_pb2,
+    notifications_pb2,
+    runs_pb2,
+    schedules_pb2,
+    tenants_pb2,
+    usage_pb2,
+)
 from surerun_control.admission import Admissions
+from surerun_control.audit import AuditApi
 from surerun_control.authority import AuthorityApi
 from surerun_control.changes import Changes
 from surerun_control.definitions import Definitions
+from surerun_control.heads import Heads, Log, RemoteLog
 from surerun_control.http_face import serving_http
 from surerun_control.keys import Keys
 from surerun_control.manifests import Manifests
 from surerun_control.memories import Memories
 from surerun_control.memory_store import MemoryStore
+from surerun_control.notary import Notary
 from surerun_control.notifications import Notifications
 from surerun_control.run_list import RunList
 from surerun_control.runs import Runs
@@ -28,6 +40,7 @@ from surerun_kernel.database import Database
 from surerun_kernel.events.avro import Envelope
 from surerun_kernel.patience import every, persist
 from surerun_kernel.rpc.api import methods
+from surerun_kernel.rpc.link import Link
 from surerun_kernel.rpc.server import PublicApi
 from surerun_kernel.service import Service, run_service
 from surerun_kernel.settings import Secret, ServiceSettings
@@ -43,6 +56,17 @@ class Settings(ServiceSettings):
     runtime_address: str = Field(description="the runtime's gRPC address")
     model_gateway_address: str = Field(description="the model gateway's gRPC address")
     tool_gateway_address: str = Field(description="the tool gateway's gRPC address")
+    audit_key: Secret | None = Field(None, description="signs audit heads; by default, the hash key does")
+    audit_retired_keys: str = Field("", description="public keys that signed earlier audit heads; by commas")
+    audit_head_hours: float = Field(24, gt=0, le=8784, description="the time between periodic audit heads")
+
+
+def _heads(service: Service[Settings], links: dict[str, Link]) -> Heads:
+    settings = service.settings
+    secret = settings.audit_key or settings.hash_key
+    notary = Notary(secret.get_secret_value(), settings.audit_retired_keys.split(","))
+    logs: dict[str, Log] = {service.name: service.scanner} | {name: RemoteLog(link) for name, link in links.items()}
+    return Heads(service.database, service.log, notary, logs, settings.audit_head_hours * 3600)
 
 
 async def start(service: Service[Settings]) -> None:
@@ -63,6 +87,7 @@ async def start(service: Service[Settings]) -> None:
     memories = Memories(database, memory_store)
     schedules = Schedules(database, keys, runs)
     notifications = Notifications(runs, manifests, tool_gateway)
+    heads = _heads(service, {"runtime": runtime, "model-gateway": model_gateway, "tool-gateway": tool_gateway})
     public = PublicApi(
         [
             *methods(tenants_pb2, "TenantService", tenants),
@@ -73,6 +98,7 @@ async def start(service: Service[Settings]) -> None:
             *methods(memories_pb2, "MemoryService", memories),
             *methods(schedules_pb2, "ScheduleService", schedules),
             *methods(notifications_pb2, "NotificationService", notifications),
+            *methods(audit_pb2, "AuditService", AuditApi(database, heads)),
         ],
         keys.authenticate,
     )
@@ -94,6 +120,7 @@ async def start(service: Service[Settings]) -> None:
     service.spawn(every(1, admissions.repeat_unrecorded))
     service.spawn(every(3, memory_store.erase_expired))
     service.spawn(every(1, schedules.start_due))
+    service.spawn(every(5, heads.sign_due))
     grpc_port = int(settings.listen.rpartition(":")[2])
     await service.resources.enter_async_context(serving_http(settings.http_listen, public, grpc_port))
     await service.listen(internal, public)
