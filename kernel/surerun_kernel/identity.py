@@ -27,6 +27,11 @@ def bearer_token(headers: Mapping[str, str]) -> str:
     return token.strip()
 
 
+def key_digest(key: str) -> bytes:
+    """Keys are long and random, so a fast hash is as good as a slow one."""
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
 def same_secret(given: str, expected: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
 

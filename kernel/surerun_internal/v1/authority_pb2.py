@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#surerun_internal/v1/authority.proto\x12\x13surerun_internal.v1\"9\n\x10GetTenantRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x15\n\rknown_version\x18\x02 \x01(\x04\"2\n\x11GetTenantResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x0c\n\x04view\x18\x02 \x01(\x0c\"5\n\x12GetManifestRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\t\"\'\n\x13GetManifestResponse\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x32\xd0\x01\n\x10\x41uthorityService\x12Z\n\tGetTenant\x12%.surerun_internal.v1.GetTenantRequest\x1a&.surerun_internal.v1.GetTenantResponse\x12`\n\x0bGetManifest\x12\'.surerun_internal.v1.GetManifestRequest\x1a(.surerun_internal.v1.GetManifestResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#surerun_internal/v1/authority.proto\x12\x13surerun_internal.v1\"9\n\x10GetTenantRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x15\n\rknown_version\x18\x02 \x01(\x04\"2\n\x11GetTenantResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x0c\n\x04view\x18\x02 \x01(\x0c\"!\n\x0eGetKeysRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\x0c\"?\n\x0fGetKeysResponse\x12,\n\x04keys\x18\x01 \x03(\x0b\x32\x1e.surerun_internal.v1.KeyHolder\"h\n\tKeyHolder\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x0f\n\x07subject\x18\x04 \x01(\t\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x0e\n\x06scopes\x18\x06 \x03(\t\"5\n\x12GetManifestRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\t\"\'\n\x13GetManifestResponse\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x32\xa6\x02\n\x10\x41uthorityService\x12Z\n\tGetTenant\x12%.surerun_internal.v1.GetTenantRequest\x1a&.surerun_internal.v1.GetTenantResponse\x12T\n\x07GetKeys\x12#.surerun_internal.v1.GetKeysRequest\x1a$.surerun_internal.v1.GetKeysResponse\x12`\n\x0bGetManifest\x12\'.surerun_internal.v1.GetManifestRequest\x1a(.surerun_internal.v1.GetManifestResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,10 +35,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETTENANTREQUEST']._serialized_end=117
   _globals['_GETTENANTRESPONSE']._serialized_start=119
   _globals['_GETTENANTRESPONSE']._serialized_end=169
-  _globals['_GETMANIFESTREQUEST']._serialized_start=171
-  _globals['_GETMANIFESTREQUEST']._serialized_end=224
-  _globals['_GETMANIFESTRESPONSE']._serialized_start=226
-  _globals['_GETMANIFESTRESPONSE']._serialized_end=265
-  _globals['_AUTHORITYSERVICE']._serialized_start=268
-  _globals['_AUTHORITYSERVICE']._serialized_end=476
+  _globals['_GETKEYSREQUEST']._serialized_start=171
+  _globals['_GETKEYSREQUEST']._serialized_end=204
+  _globals['_GETKEYSRESPONSE']._serialized_start=206
+  _globals['_GETKEYSRESPONSE']._serialized_end=269
+  _globals['_KEYHOLDER']._serialized_start=271
+  _globals['_KEYHOLDER']._serialized_end=375
+  _globals['_GETMANIFESTREQUEST']._serialized_start=377
+  _globals['_GETMANIFESTREQUEST']._serialized_end=430
+  _globals['_GETMANIFESTRESPONSE']._serialized_start=432
+  _globals['_GETMANIFESTRESPONSE']._serialized_end=471
+  _globals['_AUTHORITYSERVICE']._serialized_start=474
+  _globals['_AUTHORITYSERVICE']._serialized_end=768
 # @@protoc_insertion_point(module_scope)

@@ -69,6 +69,8 @@ class TenantView(Strict):
     tools: dict[str, Binding[Tool]] = Field(default_factory=dict, alias="Tool")
     apps: dict[str, Binding[App]] = Field(default_factory=dict, alias="App")
     budgets: dict[str, Binding[Budget]] = Field(default_factory=dict, alias="Budget")
+    model_bindings: dict[str, str] = Field(default_factory=dict)
+    """Where in `models` each Model that is defined now is, by its name."""
     revoked_keys: frozenset[str] = frozenset()
     max_concurrent_runs: int = 0
     """The operator's quota, or 0 for the runtime's default."""

@@ -15,16 +15,24 @@ class Price(Strict):
 
     input_per_million: Money
     output_per_million: Money
+    cached_input_per_million: Money | None = None
+    """Of input that is read from the provider's cache. By default the input price."""
+    cache_write_per_million: Money | None = None
+    """By default 1.25 times the input price, as Anthropic charges."""
+    cache_write_1h_per_million: Money | None = None
+    """Of input that is cached for an hour. By default twice the input price, as Anthropic charges."""
 
 
 class ModelSpec(Strict):
     name: Name
-    provider: Literal["openai", "local"] = "openai"
+    provider: Literal["openai", "anthropic", "local"] = "openai"
     model: Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
     parameters: dict[str, JsonValue] = Field(default_factory=dict)
     """Sent to the provider as they are, such as `temperature`."""
     context_tokens: Annotated[int, Field(ge=256, strict=True)] | None = None
     """The model's window. Without it, a history is cut only after the provider has refused it as too long."""
+    max_output_tokens: Annotated[int, Field(ge=1, le=1_000_000, strict=True)] | None = None
+    """The most that the model can write in one answer. A call's own limit is lowered to it."""
 
     @field_validator("parameters")
     @classmethod

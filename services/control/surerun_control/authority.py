@@ -6,13 +6,18 @@ import orjson
 
 from surerun_control.manifests import Manifests
 from surerun_internal.v1.authority_pb2 import (
+    GetKeysRequest,
+    GetKeysResponse,
     GetManifestRequest,
     GetManifestResponse,
     GetTenantRequest,
     GetTenantResponse,
+    KeyHolder,
 )
 from surerun_internal.v1.bodies_pb2 import GetBodyRequest, GetBodyResponse
 from surerun_kernel.database import Database
+from surerun_kernel.definitions.manifest import binding_name
+from surerun_kernel.definitions.models import Model
 from surerun_kernel.errors import NotFound
 from surerun_kernel.events.chain import Entity
 from surerun_kernel.events.log import EventLog
@@ -37,9 +42,21 @@ class AuthorityApi:
             "revoked_keys": [key.id for key in revoked],
             "max_concurrent_runs": tenant.max_concurrent_runs,
         }
+        # Bindings are read afterwards and never deleted, so each of these names has one.
+        specs = await self._database.fetch(
+            "SELECT name, spec FROM definitions WHERE tenant = %s AND kind = 'Model'", (request.tenant,)
+        )
+        view["model_bindings"] = {name: binding_name(Model.model_validate_json(spec)) for name, spec in specs}
         for row in await self._database.fetch("SELECT * FROM bindings WHERE tenant = %s", (request.tenant,)):
             view.setdefault(row.kind, {})[row.name] = orjson.Fragment(row.binding)
         return GetTenantResponse(version=tenant.version, view=orjson.dumps(view))
+
+    async def get_keys(self, request: GetKeysRequest) -> GetKeysResponse:
+        rows = await self._database.fetch(
+            "SELECT digest, tenant, id, subject, groups, scopes FROM keys WHERE digest = ANY (%s) AND NOT revoked",
+            (list(request.digests),),
+        )
+        return GetKeysResponse(keys=[KeyHolder(**row._asdict()) for row in rows])
 
     async def get_manifest(self, request: GetManifestRequest) -> GetManifestResponse:
         return GetManifestResponse(manifest=await self._manifests.encoded(request.tenant, request.release))

@@ -1,6 +1,5 @@
 """Keys: making, revoking, and telling who is calling."""
 
-import hashlib
 import re
 import secrets
 import time
@@ -22,7 +21,7 @@ from surerun_control.changes import Changes, TenantChange
 from surerun_kernel.authority import FRESH_SECONDS
 from surerun_kernel.database import Database
 from surerun_kernel.errors import Invalid, NotFound, Unauthenticated
-from surerun_kernel.identity import Caller, new_id, same_secret
+from surerun_kernel.identity import Caller, key_digest, new_id, same_secret
 
 OPERATOR = Caller("", "operator", "operator", scopes=frozenset({"operator"}))
 _LABEL = re.compile(r"[^\x00-\x1f\x7f]{1,200}")
@@ -33,16 +32,11 @@ def new_key() -> str:
     return f"sr_{secrets.token_urlsafe(32)}"
 
 
-def _digest(key: str) -> bytes:
-    """Keys are long and random, so a fast hash is as good as a slow one."""
-    return hashlib.sha256(key.encode(errors="replace")).digest()
-
-
 async def add_key(change: TenantChange, key: str, subject: str, groups: Sequence[str], scopes: Sequence[str]) -> str:
     key_id = new_id("key")
     await change.fetch(
         "INSERT INTO keys (tenant, id, digest, subject, groups, scopes) VALUES (%s, %s, %s, %s, %s, %s)",
-        (change.tenant, key_id, _digest(key), subject, list(groups), list(scopes)),
+        (change.tenant, key_id, key_digest(key), subject, list(groups), list(scopes)),
     )
     await change.audit("key", key_id, "created", orjson.dumps({"subject": subject, "groups": groups, "scopes": scopes}))
     return key_id
@@ -58,7 +52,7 @@ class Keys:
     async def authenticate(self, key: str) -> Caller:
         if same_secret(key, self._operator_key):
             return OPERATOR
-        return await self._caller("digest = %s", (_digest(key),))
+        return await self._caller("digest = %s", (key_digest(key),))
 
     async def confirm(self, caller: Caller) -> None:
         """For an answer that was held back: the key may have been revoked meanwhile."""

@@ -145,7 +145,7 @@ def _charged(
     response: CompleteResponse, prompt: Prompt, tokens: Tokens, *, estimated: bool
 ) -> tuple[CompleteResponse, Charge]:
     cost = ledger.cost(prompt.binding.price, tokens)
-    response.input_tokens, response.output_tokens, response.cost_usd = *tokens, format_money(cost)
+    response.input_tokens, response.output_tokens, response.cost_usd = *tokens[:2], format_money(cost)
     return response, Charge(cost, tokens, estimated)
 
 

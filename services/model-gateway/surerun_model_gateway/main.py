@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from surerun_internal.v1 import gateways_pb2
+from surerun_internal.v1.authority_pb2 import GetKeysResponse
 from surerun_kernel import clock
 from surerun_kernel.gateway.base import Gateway, GatewaySettings
 from surerun_kernel.patience import every
@@ -11,6 +12,8 @@ from surerun_kernel.rpc.api import methods
 from surerun_kernel.service import Service, run_service
 from surerun_kernel.topics import RUN_EVENTS
 from surerun_model_gateway.completions import Completions
+from surerun_model_gateway.keyring import Keyring
+from surerun_model_gateway.pipeline import Pipeline
 from surerun_model_gateway.providers.local import Local
 from surerun_model_gateway.providers.openai import OpenAI
 from surerun_model_gateway.store import SqlLedger
@@ -21,6 +24,8 @@ MIGRATIONS = {"model-gateway": Path(__file__).parent / "sql"}
 async def start(service: Service[GatewaySettings]) -> None:
     gateway = await Gateway.start(service, MIGRATIONS)
     ledger = SqlLedger(service.database, service.log, gateway.lease.holder)
+    keyring = Keyring(lambda request: gateway.control.ask(request, GetKeysResponse))
+    pipeline = Pipeline(gateway.authority, keyring, ledger, gateway.vault, clock.now)  # noqa: F841
     local = Local(gateway.http)
     service.resources.push_async_callback(local.close)
     completions = Completions(

@@ -30,10 +30,18 @@ class Prompt:
 
 
 class Tokens(NamedTuple):
-    """Everything that is billed: cached tokens are part of `input`, and reasoning tokens part of `output`."""
+    """Everything that is billed. `input` is all that the model read, and `output` all that it wrote, with reasoning.
+
+    The other counts are parts of `input` that have their own price, and no token is in two of them. OpenAI counts
+    `input` this way; Anthropic leaves the parts out of `input_tokens`, so they must be added to it.
+    """
 
     input: int
     output: int
+    cached: int = 0
+    """Read from the provider's cache."""
+    cache_write: int = 0
+    cache_write_1h: int = 0
 
 
 @dataclass(slots=True)
@@ -73,6 +81,7 @@ class ProviderError(Exception):
         self.partial = partial
         """What had arrived of the message, in the form of `Completion.message`."""
         self.tokens = tokens
+        """The final usage, if it arrived. A count from the middle of a stream is not final."""
 
 
 class Provider(Protocol):
