@@ -21,9 +21,7 @@ def utc(text):
 @pytest.mark.parametrize(
     ("cron", "after", "ticks"),
     [
-        pytest.param(
-            "30 2 * * *", "03-08 00:00", ["03-08 07:00", "03-09 06:30"], id="a skipped time runs late"
-        ),
+        pytest.param("30 2 * * *", "03-08 00:00", ["03-08 07:00", "03-09 06:30"], id="a skipped time runs late"),
         pytest.param("0,30 2,3 * * *", "03-08 00:00", ["03-08 07:00", "03-08 07:30"], id="skipped times run once"),
         pytest.param("30 1 * * *", "11-01 00:00", ["11-01 05:30", "11-02 06:30"], id="a repeated time runs once"),
         pytest.param("30 1 * * *", "11-01 06:10", ["11-02 06:30"], id="also when asked during the repeat"),

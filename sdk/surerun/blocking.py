@@ -91,6 +91,14 @@ class Client:
     trace = _blocking(AsyncClient.trace)
     usage = _blocking(AsyncClient.usage)
 
+    approvals = _iterating(AsyncClient.approvals)
+    approval = _blocking(AsyncClient.approval)
+    approve = _blocking(AsyncClient.approve)
+    deny = _blocking(AsyncClient.deny)
+    effects = _iterating(AsyncClient.effects)
+    resolve = _blocking(AsyncClient.resolve)
+    denials = _iterating(AsyncClient.denials)
+
     plan = _blocking(AsyncClient.plan)
     apply = _blocking(AsyncClient.apply)
     apps = _blocking(AsyncClient.apps)

@@ -31,6 +31,11 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "memory": Entry("memory", "List, add, revise and forget what apps remember."),
         "usage": Entry("usage", "Show what was spent, and the budgets."),
     },
+    "What waits for a person": {
+        "approvals": Entry("approvals", "List, show, approve and deny calls and results."),
+        "effects": Entry("effects", "List and resolve writes whose outcome is unknown."),
+        "denials": Entry("effects", "List the calls that were not authorized, and why."),
+    },
     "Access": {
         "tenant": Entry("tenant", "Create and list tenants."),
         "key": Entry("key", "Create, list and revoke API keys."),

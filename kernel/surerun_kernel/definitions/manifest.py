@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field
 from surerun_kernel.definitions.apps import App, AppSpec
 from surerun_kernel.definitions.kinds import Definition
 from surerun_kernel.definitions.models import Budget, Model, ModelSpec
+from surerun_kernel.definitions.policies import Policy
 from surerun_kernel.definitions.tools import Tool, ToolSpec
 from surerun_kernel.definitions.values import Strict
 from surerun_kernel.json_schemas import compile_schema
@@ -67,6 +68,7 @@ class TenantView(Strict):
 
     models: dict[str, Binding[Model]] = Field(default_factory=dict, alias="Model")
     tools: dict[str, Binding[Tool]] = Field(default_factory=dict, alias="Tool")
+    policies: dict[str, Binding[Policy]] = Field(default_factory=dict, alias="Policy")
     apps: dict[str, Binding[App]] = Field(default_factory=dict, alias="App")
     budgets: dict[str, Binding[Budget]] = Field(default_factory=dict, alias="Budget")
     model_bindings: dict[str, str] = Field(default_factory=dict)

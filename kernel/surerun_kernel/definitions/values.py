@@ -85,11 +85,10 @@ EnvName = Annotated[
 ]
 Url = Annotated[str, Field(max_length=2000), AfterValidator(_check_url)]
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=LONGEST_SECONDS, strict=True)]
-Money = Annotated[
-    Decimal,
-    Field(ge=0, lt=10**9, decimal_places=9),
-    AfterValidator(lambda amount: abs(amount).normalize()),  # `0e-99999999` has no places, and a very long form
-    PlainSerializer(format_money, when_used="json"),
-]
+_NORMALIZED = AfterValidator(lambda amount: abs(amount).normalize())  # `0e-99999999` has no places, and a long form
+_AS_TEXT = PlainSerializer(format_money, when_used="json")
+Money = Annotated[Decimal, Field(ge=0, lt=10**9, decimal_places=9), _NORMALIZED, _AS_TEXT]
+Amount = Annotated[Decimal, Field(ge=0, lt=10**18, decimal_places=9), _NORMALIZED, _AS_TEXT]
+"""In whatever unit a tool counts, which may be cents."""
 JsonSchema = Annotated[dict[str, JsonValue], AfterValidator(_check_schema)]
 ObjectSchema = Annotated[JsonSchema, AfterValidator(_check_object)]

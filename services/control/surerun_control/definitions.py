@@ -105,6 +105,7 @@ class Definitions:
             )
             if kind == "App":
                 await change.fetch("DELETE FROM active_releases WHERE (tenant, app) = (%s, %s)", (caller.tenant, name))
+            change.restricts |= kind == "Policy"  # older releases that name it are now refused
             await change.audit(kind.lower(), name, "deleted")
         return pb.DeleteDefinitionResponse()
 

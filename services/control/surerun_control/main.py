@@ -5,8 +5,10 @@ from pathlib import Path
 from pydantic import Field
 
 from surerun.v1 import (
+    approvals_pb2,
     audit_pb2,
     definitions_pb2,
+    effects_pb2,
     memories_pb2,
     notifications_pb2,
     runs_pb2,
@@ -18,6 +20,7 @@ from surerun_control.admission import Admissions
 from surerun_control.audit import AuditApi
 from surerun_control.authority import AuthorityApi
 from surerun_control.changes import Changes
+from surerun_control.decisions import Decisions
 from surerun_control.definitions import Definitions
 from surerun_control.heads import Heads, Log, RemoteLog
 from surerun_control.http_face import serving_http
@@ -88,12 +91,15 @@ async def start(service: Service[Settings]) -> None:
     schedules = Schedules(database, keys, runs)
     notifications = Notifications(runs, manifests, tool_gateway)
     heads = _heads(service, {"runtime": runtime, "model-gateway": model_gateway, "tool-gateway": tool_gateway})
+    decisions = Decisions(tool_gateway, tickets, runs)
     public = PublicApi(
         [
             *methods(tenants_pb2, "TenantService", tenants),
             *methods(tenants_pb2, "KeyService", keys),
             *methods(definitions_pb2, "DefinitionService", definitions),
             *methods(runs_pb2, "RunService", runs),
+            *methods(approvals_pb2, "ApprovalService", decisions),
+            *methods(effects_pb2, "EffectService", decisions),
             *methods(usage_pb2, "UsageService", UsageApi(database, model_gateway)),
             *methods(memories_pb2, "MemoryService", memories),
             *methods(schedules_pb2, "ScheduleService", schedules),

@@ -38,13 +38,15 @@ class Tickets:
         identity, fork = admission.identity, admission.fork.run
         self._keep(command, identity.subject, identity.actor, "" if fork else admission.turn.thread, fork)
 
-    async def of(self, caller: Caller, run: str) -> Issued:
-        """A run that the caller may not read is one that does not exist."""
+    async def of(self, caller: Caller, run: str, *, scope: str = "runs") -> Issued:
+        """A run that the caller may not read is one that does not exist. `scope` also reaches other subjects' runs."""
         caller.require_tenant()
         issued = self._recent.get((caller.tenant, run))
         if issued is None and _RUN_ID.fullmatch(run):
             issued = await self._load(caller.tenant, run)
-        if issued is None or not (caller.subject in (issued.subject, issued.actor) or caller.has("runs")):
+        if issued is None or not (
+            caller.subject in (issued.subject, issued.actor) or caller.has("runs") or caller.has(scope)
+        ):
             raise NotFound(f"There is no run `{run[:100]}`. `surerun runs list` shows the runs that this key can read.")
         return issued
 

@@ -45,6 +45,7 @@ def _fold_life(state: RunState, fact: Fact) -> None:
 
 
 def _fold_open_call(call: Call, fact: Fact) -> None:
+    call.has_approval |= fact.operation in (facts.APPROVAL_REQUESTED, facts.APPROVAL_DECIDED)
     match fact.operation:
         case facts.TOOL_FAILED:
             _note_failure(call, fact, fact.body.decode())

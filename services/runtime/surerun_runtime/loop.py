@@ -122,7 +122,7 @@ def _without_calling(state: RunState, manifest: Manifest, call: Call, position: 
 def _approval_reason(state: RunState, call: Call) -> str:
     if call.id and state.inherited and any(write.name == call.name for write in state.inherited):
         return f"This is a fork of {state.admission.fork.run}, which already called this tool, with other arguments."
-    return ""
+    return "A person was asked about this call." if call.has_approval else ""
 
 
 def _deadline(state: RunState) -> int:

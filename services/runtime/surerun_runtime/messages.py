@@ -28,7 +28,8 @@ def said(role: str, text: str) -> bytes:
 
 
 def tool_result(call_id: str, result: bytes, error: str) -> bytes:
-    text = f"Error ({error}): {result.decode()}" if error else result.decode()
+    """What follows a colon in the code, such as the name of a policy's rule, is not the model's to know."""
+    text = f"Error ({error.partition(':')[0]}): {result.decode()}" if error else result.decode()
     return orjson.dumps({"role": "tool", "tool_call_id": call_id, "content": text})
 
 

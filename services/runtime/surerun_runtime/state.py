@@ -37,6 +37,8 @@ class Call(Step):
     """It was made by the run that this one was forked from."""
     waits_for: str = ""
     """The status of a run in which nothing else can move: `approval_wait` or `needs_attention`."""
+    has_approval: bool = False
+    """A person was asked, and their answer counts even if the tool has since stopped asking."""
     answered: bool = False
     """A person's answer arrived before the question was recorded, so there is nothing to wait for."""
     result: bytes | None = None

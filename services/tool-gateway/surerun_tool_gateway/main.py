@@ -2,24 +2,26 @@
 
 from pathlib import Path
 
-from surerun_internal.v1 import gateways_pb2, notifications_pb2
+from surerun_internal.v1 import decisions_pb2, gateways_pb2, notifications_pb2
+from surerun_kernel import clock
 from surerun_kernel.definitions.built_in import REMEMBER
 from surerun_kernel.events.avro import Envelope
 from surerun_kernel.gateway.base import Gateway, GatewaySettings
 from surerun_kernel.patience import every
 from surerun_kernel.rpc.api import methods
 from surerun_kernel.service import Service, run_service
+from surerun_kernel.statuses import ENDED
 from surerun_kernel.topics import RUN_EVENTS
+from surerun_tool_gateway.approval_store import SqlApprovals
 from surerun_tool_gateway.backends.credentials import Keyring
 from surerun_tool_gateway.backends.http import HttpBackend
 from surerun_tool_gateway.backends.remember import RememberBackend
 from surerun_tool_gateway.backends.router import Router
-from surerun_tool_gateway.effects import Effects
 from surerun_tool_gateway.notifications.deliveries import Deliveries
 from surerun_tool_gateway.notifications.notifier import Notifier
 from surerun_tool_gateway.notifications.sender import Sender
-from surerun_tool_gateway.pipeline import Pipeline
-from surerun_tool_gateway.store import SqlJournal
+from surerun_tool_gateway.pipeline import Pipeline, Stores
+from surerun_tool_gateway.store import SqlDenials, SqlJournal
 
 MIGRATIONS = {"tool-gateway": Path(__file__).parent / "sql"}
 
@@ -30,7 +32,9 @@ async def start(service: Service[GatewaySettings]) -> None:
     backend = Router(
         HttpBackend(gateway.http, Keyring(gateway.vault)), built_in={REMEMBER: RememberBackend(gateway.control)}
     )
-    pipeline = Pipeline(gateway.authority, Effects(journal), gateway.fences.check, backend)
+    approvals, denials = SqlApprovals(service.database, service.log), SqlDenials(service.database, service.log)
+    stores = Stores(journal, approvals, denials, gateway.fences.check)
+    pipeline = Pipeline(gateway.authority, stores, backend, clock.now)
     service.before_stop(pipeline.drain)
     deliveries = Deliveries(service.database)
     notifier = Notifier(gateway.authority, deliveries, Sender(gateway).send)
@@ -40,6 +44,8 @@ async def start(service: Service[GatewaySettings]) -> None:
 
     async def on_run_events(envelopes: list[Envelope]) -> None:
         await journal.on_run_events(envelopes)
+        if ended := [(e["tenant_id"], e["entity_key"]) for e in envelopes if e["payload"]["status"] in ENDED]:
+            await pipeline.approvals.on_runs_ended(ended)
         await notifier.on_run_events(envelopes)
 
     service.subscribe(RUN_EVENTS, on_run_events)
@@ -48,6 +54,7 @@ async def start(service: Service[GatewaySettings]) -> None:
             *gateway.methods(),
             *methods(notifications_pb2, "DeliveryService", deliveries),
             *methods(gateways_pb2, "ToolGatewayService", pipeline),
+            *methods(decisions_pb2, "DeskService", pipeline.desk),
         ]
     )
 

@@ -10,7 +10,7 @@ from surerun_kernel.definitions.tools import ToolSpec
 
 def encode_tools(tools: Sequence[ToolSpec]) -> list[dict[str, object]]:
     return [
-        {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
+        {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.offered}}
         for t in tools
     ]
 
