@@ -218,7 +218,7 @@ class CreateKeyRequest(_message.Message):
     @_builtins.property
     def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Every key can start runs and read its subject's own. Scopes add to that: `apply`, `usage`, `runs` (every
-        subject's), `approve`, `delegate`, any that a tool names, or `admin` (everything).
+        subject's), `approve`, `delegate`, `memory`, `audit`, any that a tool names, or `admin` (everything).
         """
 
     def __init__(
