@@ -36,6 +36,9 @@ _CANCEL_WAIT_SECONDS = 5
 _WATCH_WAIT_SECONDS = 10
 _RESTART_SECONDS = 10
 """How long a request waits for a runtime that is being restarted."""
+_MISFIT = "output_invalid"
+"""The message of this error quotes the answer."""
+_WITHHELD = "The answer does not fit `output_schema`. A key with the scope `approve` can see how."
 
 
 class Runs:
@@ -134,6 +137,8 @@ class Runs:
         if wait:
             await self._keys.confirm(caller)
         run = response.run
+        if run.error.code == _MISFIT and await self._withholds(issued, caller):
+            run.error.message = _WITHHELD
         run.subject, run.actor, run.thread, run.forked_from = (
             issued.subject,
             issued.actor,
@@ -162,3 +167,5 @@ def _hide_answers(events: Iterable[pb.RunEvent]) -> None:
             event.ClearField("content")
         elif event.type == "output.rejected":
             event.error.ClearField("message")
+        elif event.error.code == _MISFIT:
+            event.error.message = _WITHHELD
