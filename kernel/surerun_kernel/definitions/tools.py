@@ -55,7 +55,7 @@ class ToolSpec(Strict):
     approval: Literal["none", "required"] = "none"
     policies: Annotated[tuple[Name, ...], Field(max_length=8)] = ()
     bind: Bind | None = None
-    reads: dict[ToolName, Read] = Field({}, max_length=8)
+    reads: dict[ToolName, Read] = Field(default={}, max_length=8)
 
     @field_validator("bind")
     @classmethod
