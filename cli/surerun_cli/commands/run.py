@@ -3,10 +3,10 @@ from contextlib import contextmanager
 
 import click
 
-from surerun import Client, Invalid, Run, Unavailable, jsonform
+from surerun import Client, Denied, Invalid, Run, Unavailable, jsonform
 from surerun.records import WAITING_ON_A_PERSON
 from surerun_cli.commands.conventions import connect, json_option, read_stdin
-from surerun_cli.render import LiveRun
+from surerun_cli.render import LiveRun, text
 from surerun_cli.render.output import print_json, remark, say
 
 _INTERRUPTED = 130
@@ -66,7 +66,28 @@ def stream(client: Client, id: str, *, through_waits: bool, after: int = 0) -> R
                 break
         result = client.get(id)
     view.finish(result)
+    advise(client, result)
     return result
+
+
+def advise(client: Client, run: Run) -> None:
+    """Names the commands that let a waiting run go on."""
+    if run.status == "approval_wait":
+        for approval in client.approvals(run.id, "pending"):
+            what = f"{approval.tool} {text.excerpt(approval.arguments)}" if approval.tool else "The result"
+            commands = f"`surerun approvals approve {approval.id}` or `surerun approvals deny {approval.id}`"
+            remark(f"{what} waits for {commands}.", "yellow")
+    elif run.status == "needs_attention":
+        try:
+            unknown = [
+                (f"{effect.tool} {text.excerpt(effect.arguments)}", effect.id) for effect in client.effects(run.id)
+            ]
+        except Denied:
+            remark(f"A key with the scope `approve` can see the write with `surerun effects list --run {run.id}`.")
+            return
+        for what, id in unknown:
+            command = f"`surerun effects resolve {id} committed|not_committed|retry|look_up`"
+            remark(f"Check whether {what} happened, and say so with {command}.", "yellow")
 
 
 @contextmanager

@@ -3,7 +3,7 @@ import click
 from surerun import Run
 from surerun.client import STATUSES
 from surerun_cli.commands.conventions import connect, json_option, print_list
-from surerun_cli.commands.run import exit_as, following, stream
+from surerun_cli.commands.run import advise, exit_as, following, stream
 from surerun_cli.render import print_trace, text
 from surerun_cli.render.output import print_fields, print_json, print_table, remark, say, status
 
@@ -55,11 +55,13 @@ def list_runs(app: str | None, wanted: str | None, limit: int, as_json: bool) ->
 @json_option
 def show(id: str, wait: float, as_json: bool) -> None:
     """Show a run's status, cost and output."""
-    run = connect().get(id, wait)
+    client = connect()
+    run = client.get(id, wait)
     if as_json:
         print_json(run.to_json())
     else:
         _describe(run)
+        advise(client, run)
 
 
 @runs.command()

@@ -40,6 +40,8 @@ class LiveRun:
                 self.note(f"← {event.name} {text.excerpt(event.content or '')} ({_took(event)})")
             case "tool.completed" | "tool.failed" | "tool.unknown":
                 self._trouble(event)
+            case "approval.requested":
+                self.note(f"Step {event.step} asks for approval: `surerun approvals show {event.approval}`.")
             case "run.waiting" if event.status != "retry_wait":
                 self.note(f"The run waits for a person ({event.status}).", "yellow")
             case "run.succeeded" if event.content not in (None, self._last_turn):

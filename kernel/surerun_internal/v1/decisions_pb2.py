@@ -28,7 +28,7 @@ from surerun.v1 import effects_pb2 as surerun_dot_v1_dot_effects__pb2
 from surerun_internal.v1 import gateways_pb2 as surerun__internal_dot_v1_dot_gateways__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#surerun_internal/v1/decisions.proto\x12\x13surerun_internal.v1\x1a\x1asurerun/v1/approvals.proto\x1a\x18surerun/v1/content.proto\x1a\x18surerun/v1/effects.proto\x1a\"surerun_internal/v1/gateways.proto\"\xaa\x01\n\x0e\x41pprovalRecord\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.surerun.v1.Approval\x12\x33\n\x07request\x18\x02 \x01(\x0b\x32\".surerun_internal.v1.InvokeRequest\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\x12\x11\n\trevisions\x18\x04 \x03(\t\x12\x18\n\x10\x64\x65\x63ided_with_key\x18\x05 \x01(\t\"\xf0\x01\n\x06Intent\x12\x33\n\x07request\x18\x01 \x01(\x0b\x32\".surerun_internal.v1.InvokeRequest\x12\x11\n\targuments\x18\x02 \x01(\t\x12\x39\n\x07headers\x18\x03 \x03(\x0b\x32(.surerun_internal.v1.Intent.HeadersEntry\x12\x0e\n\x06redact\x18\x04 \x03(\t\x12\x0c\n\x04note\x18\x05 \x01(\t\x12\x15\n\rdispatched_at\x18\x06 \x01(\x03\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x81\x01\n\nConclusion\x12\x34\n\x07outcome\x18\x01 \x01(\x0b\x32#.surerun_internal.v1.InvokeResponse\x12-\n\x07\x64\x65\x63ider\x18\x02 \x01(\x0b\x32\x1c.surerun_internal.v1.Decider\x12\x0e\n\x06reason\x18\x03 \x01(\t\":\n\x07\x44\x65\x63ider\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0e\n\x06key_id\x18\x03 \x01(\t\";\n\x04Wake\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\n\n\x02id\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\"1\n\x13\x46indApprovalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\">\n\x14\x46indApprovalResponse\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.surerun.v1.Approval\"W\n\x14PageApprovalsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12/\n\x05query\x18\x02 \x01(\x0b\x32 .surerun.v1.ListApprovalsRequest\"H\n\x15PageApprovalsResponse\x12/\n\x04page\x18\x01 \x01(\x0b\x32!.surerun.v1.ListApprovalsResponse\"\x9b\x01\n\x15\x44\x65\x63ideApprovalRequest\x12-\n\x07\x64\x65\x63ider\x18\x01 \x01(\x0b\x32\x1c.surerun_internal.v1.Decider\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07\x61pprove\x18\x03 \x01(\x08\x12&\n\targuments\x18\x04 \x01(\x0b\x32\x13.surerun.v1.Content\x12\x0e\n\x06reason\x18\x05 \x01(\t\"i\n\x16\x44\x65\x63ideApprovalResponse\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.surerun.v1.Approval\x12\'\n\x04wake\x18\x02 \x01(\x0b\x32\x19.surerun_internal.v1.Wake\"S\n\x12PageEffectsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12-\n\x05query\x18\x02 \x01(\x0b\x32\x1e.surerun.v1.ListEffectsRequest\"D\n\x13PageEffectsResponse\x12-\n\x04page\x18\x01 \x01(\x0b\x32\x1f.surerun.v1.ListEffectsResponse\"z\n\x13\x44\x65\x63ideEffectRequest\x12-\n\x07\x64\x65\x63ider\x18\x01 \x01(\x0b\x32\x1c.surerun_internal.v1.Decider\x12\x34\n\nresolution\x18\x02 \x01(\x0b\x32 .surerun.v1.ResolveEffectRequest\"c\n\x14\x44\x65\x63ideEffectResponse\x12\"\n\x06\x65\x66\x66\x65\x63t\x18\x01 \x01(\x0b\x32\x12.surerun.v1.Effect\x12\'\n\x04wake\x18\x02 \x01(\x0b\x32\x19.surerun_internal.v1.Wake\"S\n\x12PageDenialsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12-\n\x05query\x18\x02 \x01(\x0b\x32\x1e.surerun.v1.ListDenialsRequest\"D\n\x13PageDenialsResponse\x12-\n\x04page\x18\x01 \x01(\x0b\x32\x1f.surerun.v1.ListDenialsResponse2\xee\x04\n\x0b\x44\x65skService\x12\x63\n\x0c\x46indApproval\x12(.surerun_internal.v1.FindApprovalRequest\x1a).surerun_internal.v1.FindApprovalResponse\x12\x66\n\rPageApprovals\x12).surerun_internal.v1.PageApprovalsRequest\x1a*.surerun_internal.v1.PageApprovalsResponse\x12i\n\x0e\x44\x65\x63ideApproval\x12*.surerun_internal.v1.DecideApprovalRequest\x1a+.surerun_internal.v1.DecideApprovalResponse\x12`\n\x0bPageEffects\x12\'.surerun_internal.v1.PageEffectsRequest\x1a(.surerun_internal.v1.PageEffectsResponse\x12\x63\n\x0c\x44\x65\x63ideEffect\x12(.surerun_internal.v1.DecideEffectRequest\x1a).surerun_internal.v1.DecideEffectResponse\x12`\n\x0bPageDenials\x12\'.surerun_internal.v1.PageDenialsRequest\x1a(.surerun_internal.v1.PageDenialsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#surerun_internal/v1/decisions.proto\x12\x13surerun_internal.v1\x1a\x1asurerun/v1/approvals.proto\x1a\x18surerun/v1/content.proto\x1a\x18surerun/v1/effects.proto\x1a\"surerun_internal/v1/gateways.proto\"\xc3\x01\n\x0e\x41pprovalRecord\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.surerun.v1.Approval\x12\x33\n\x07request\x18\x02 \x01(\x0b\x32\".surerun_internal.v1.InvokeRequest\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\x12\x11\n\trevisions\x18\x04 \x03(\t\x12\x18\n\x10\x64\x65\x63ided_with_key\x18\x05 \x01(\t\x12\x17\n\x0f\x64\x65\x63ision_digest\x18\x06 \x01(\x0c\"\xf0\x01\n\x06Intent\x12\x33\n\x07request\x18\x01 \x01(\x0b\x32\".surerun_internal.v1.InvokeRequest\x12\x11\n\targuments\x18\x02 \x01(\t\x12\x39\n\x07headers\x18\x03 \x03(\x0b\x32(.surerun_internal.v1.Intent.HeadersEntry\x12\x0e\n\x06redact\x18\x04 \x03(\t\x12\x0c\n\x04note\x18\x05 \x01(\t\x12\x15\n\rdispatched_at\x18\x06 \x01(\x03\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x81\x01\n\nConclusion\x12\x34\n\x07outcome\x18\x01 \x01(\x0b\x32#.surerun_internal.v1.InvokeResponse\x12-\n\x07\x64\x65\x63ider\x18\x02 \x01(\x0b\x32\x1c.surerun_internal.v1.Decider\x12\x0e\n\x06reason\x18\x03 \x01(\t\":\n\x07\x44\x65\x63ider\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0e\n\x06key_id\x18\x03 \x01(\t\";\n\x04Wake\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\n\n\x02id\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\"1\n\x13\x46indApprovalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\">\n\x14\x46indApprovalResponse\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.surerun.v1.Approval\"W\n\x14PageApprovalsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12/\n\x05query\x18\x02 \x01(\x0b\x32 .surerun.v1.ListApprovalsRequest\"H\n\x15PageApprovalsResponse\x12/\n\x04page\x18\x01 \x01(\x0b\x32!.surerun.v1.ListApprovalsResponse\"\x9b\x01\n\x15\x44\x65\x63ideApprovalRequest\x12-\n\x07\x64\x65\x63ider\x18\x01 \x01(\x0b\x32\x1c.surerun_internal.v1.Decider\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07\x61pprove\x18\x03 \x01(\x08\x12&\n\targuments\x18\x04 \x01(\x0b\x32\x13.surerun.v1.Content\x12\x0e\n\x06reason\x18\x05 \x01(\t\"i\n\x16\x44\x65\x63ideApprovalResponse\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.surerun.v1.Approval\x12\'\n\x04wake\x18\x02 \x01(\x0b\x32\x19.surerun_internal.v1.Wake\"S\n\x12PageEffectsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12-\n\x05query\x18\x02 \x01(\x0b\x32\x1e.surerun.v1.ListEffectsRequest\"D\n\x13PageEffectsResponse\x12-\n\x04page\x18\x01 \x01(\x0b\x32\x1f.surerun.v1.ListEffectsResponse\"z\n\x13\x44\x65\x63ideEffectRequest\x12-\n\x07\x64\x65\x63ider\x18\x01 \x01(\x0b\x32\x1c.surerun_internal.v1.Decider\x12\x34\n\nresolution\x18\x02 \x01(\x0b\x32 .surerun.v1.ResolveEffectRequest\"c\n\x14\x44\x65\x63ideEffectResponse\x12\"\n\x06\x65\x66\x66\x65\x63t\x18\x01 \x01(\x0b\x32\x12.surerun.v1.Effect\x12\'\n\x04wake\x18\x02 \x01(\x0b\x32\x19.surerun_internal.v1.Wake\"S\n\x12PageDenialsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12-\n\x05query\x18\x02 \x01(\x0b\x32\x1e.surerun.v1.ListDenialsRequest\"D\n\x13PageDenialsResponse\x12-\n\x04page\x18\x01 \x01(\x0b\x32\x1f.surerun.v1.ListDenialsResponse2\xee\x04\n\x0b\x44\x65skService\x12\x63\n\x0c\x46indApproval\x12(.surerun_internal.v1.FindApprovalRequest\x1a).surerun_internal.v1.FindApprovalResponse\x12\x66\n\rPageApprovals\x12).surerun_internal.v1.PageApprovalsRequest\x1a*.surerun_internal.v1.PageApprovalsResponse\x12i\n\x0e\x44\x65\x63ideApproval\x12*.surerun_internal.v1.DecideApprovalRequest\x1a+.surerun_internal.v1.DecideApprovalResponse\x12`\n\x0bPageEffects\x12\'.surerun_internal.v1.PageEffectsRequest\x1a(.surerun_internal.v1.PageEffectsResponse\x12\x63\n\x0c\x44\x65\x63ideEffect\x12(.surerun_internal.v1.DecideEffectRequest\x1a).surerun_internal.v1.DecideEffectResponse\x12`\n\x0bPageDenials\x12\'.surerun_internal.v1.PageDenialsRequest\x1a(.surerun_internal.v1.PageDenialsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,41 +38,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INTENT_HEADERSENTRY']._loaded_options = None
   _globals['_INTENT_HEADERSENTRY']._serialized_options = b'8\001'
   _globals['_APPROVALRECORD']._serialized_start=177
-  _globals['_APPROVALRECORD']._serialized_end=347
-  _globals['_INTENT']._serialized_start=350
-  _globals['_INTENT']._serialized_end=590
-  _globals['_INTENT_HEADERSENTRY']._serialized_start=544
-  _globals['_INTENT_HEADERSENTRY']._serialized_end=590
-  _globals['_CONCLUSION']._serialized_start=593
-  _globals['_CONCLUSION']._serialized_end=722
-  _globals['_DECIDER']._serialized_start=724
-  _globals['_DECIDER']._serialized_end=782
-  _globals['_WAKE']._serialized_start=784
-  _globals['_WAKE']._serialized_end=843
-  _globals['_FINDAPPROVALREQUEST']._serialized_start=845
-  _globals['_FINDAPPROVALREQUEST']._serialized_end=894
-  _globals['_FINDAPPROVALRESPONSE']._serialized_start=896
-  _globals['_FINDAPPROVALRESPONSE']._serialized_end=958
-  _globals['_PAGEAPPROVALSREQUEST']._serialized_start=960
-  _globals['_PAGEAPPROVALSREQUEST']._serialized_end=1047
-  _globals['_PAGEAPPROVALSRESPONSE']._serialized_start=1049
-  _globals['_PAGEAPPROVALSRESPONSE']._serialized_end=1121
-  _globals['_DECIDEAPPROVALREQUEST']._serialized_start=1124
-  _globals['_DECIDEAPPROVALREQUEST']._serialized_end=1279
-  _globals['_DECIDEAPPROVALRESPONSE']._serialized_start=1281
-  _globals['_DECIDEAPPROVALRESPONSE']._serialized_end=1386
-  _globals['_PAGEEFFECTSREQUEST']._serialized_start=1388
-  _globals['_PAGEEFFECTSREQUEST']._serialized_end=1471
-  _globals['_PAGEEFFECTSRESPONSE']._serialized_start=1473
-  _globals['_PAGEEFFECTSRESPONSE']._serialized_end=1541
-  _globals['_DECIDEEFFECTREQUEST']._serialized_start=1543
-  _globals['_DECIDEEFFECTREQUEST']._serialized_end=1665
-  _globals['_DECIDEEFFECTRESPONSE']._serialized_start=1667
-  _globals['_DECIDEEFFECTRESPONSE']._serialized_end=1766
-  _globals['_PAGEDENIALSREQUEST']._serialized_start=1768
-  _globals['_PAGEDENIALSREQUEST']._serialized_end=1851
-  _globals['_PAGEDENIALSRESPONSE']._serialized_start=1853
-  _globals['_PAGEDENIALSRESPONSE']._serialized_end=1921
-  _globals['_DESKSERVICE']._serialized_start=1924
-  _globals['_DESKSERVICE']._serialized_end=2546
+  _globals['_APPROVALRECORD']._serialized_end=372
+  _globals['_INTENT']._serialized_start=375
+  _globals['_INTENT']._serialized_end=615
+  _globals['_INTENT_HEADERSENTRY']._serialized_start=569
+  _globals['_INTENT_HEADERSENTRY']._serialized_end=615
+  _globals['_CONCLUSION']._serialized_start=618
+  _globals['_CONCLUSION']._serialized_end=747
+  _globals['_DECIDER']._serialized_start=749
+  _globals['_DECIDER']._serialized_end=807
+  _globals['_WAKE']._serialized_start=809
+  _globals['_WAKE']._serialized_end=868
+  _globals['_FINDAPPROVALREQUEST']._serialized_start=870
+  _globals['_FINDAPPROVALREQUEST']._serialized_end=919
+  _globals['_FINDAPPROVALRESPONSE']._serialized_start=921
+  _globals['_FINDAPPROVALRESPONSE']._serialized_end=983
+  _globals['_PAGEAPPROVALSREQUEST']._serialized_start=985
+  _globals['_PAGEAPPROVALSREQUEST']._serialized_end=1072
+  _globals['_PAGEAPPROVALSRESPONSE']._serialized_start=1074
+  _globals['_PAGEAPPROVALSRESPONSE']._serialized_end=1146
+  _globals['_DECIDEAPPROVALREQUEST']._serialized_start=1149
+  _globals['_DECIDEAPPROVALREQUEST']._serialized_end=1304
+  _globals['_DECIDEAPPROVALRESPONSE']._serialized_start=1306
+  _globals['_DECIDEAPPROVALRESPONSE']._serialized_end=1411
+  _globals['_PAGEEFFECTSREQUEST']._serialized_start=1413
+  _globals['_PAGEEFFECTSREQUEST']._serialized_end=1496
+  _globals['_PAGEEFFECTSRESPONSE']._serialized_start=1498
+  _globals['_PAGEEFFECTSRESPONSE']._serialized_end=1566
+  _globals['_DECIDEEFFECTREQUEST']._serialized_start=1568
+  _globals['_DECIDEEFFECTREQUEST']._serialized_end=1690
+  _globals['_DECIDEEFFECTRESPONSE']._serialized_start=1692
+  _globals['_DECIDEEFFECTRESPONSE']._serialized_end=1791
+  _globals['_PAGEDENIALSREQUEST']._serialized_start=1793
+  _globals['_PAGEDENIALSREQUEST']._serialized_end=1876
+  _globals['_PAGEDENIALSRESPONSE']._serialized_start=1878
+  _globals['_PAGEDENIALSRESPONSE']._serialized_end=1946
+  _globals['_DESKSERVICE']._serialized_start=1949
+  _globals['_DESKSERVICE']._serialized_end=2571
 # @@protoc_insertion_point(module_scope)

@@ -33,9 +33,12 @@ class ApprovalRecord(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     REVISIONS_FIELD_NUMBER: _builtins.int
     DECIDED_WITH_KEY_FIELD_NUMBER: _builtins.int
+    DECISION_DIGEST_FIELD_NUMBER: _builtins.int
     digest: _builtins.bytes
     """Of all that the approval is bound to."""
     decided_with_key: _builtins.str
+    decision_digest: _builtins.bytes
+    """Of the verdict and the edit as they were given, by which a repeat of the decision is known."""
     @_builtins.property
     def approval(self) -> _approvals_pb2.Approval: ...
     @_builtins.property
@@ -54,10 +57,11 @@ class ApprovalRecord(_message.Message):
         digest: _builtins.bytes = ...,
         revisions: _abc.Iterable[_builtins.str] | None = ...,
         decided_with_key: _builtins.str = ...,
+        decision_digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "decided_with_key", b"decided_with_key", "digest", b"digest", "request", b"request", "revisions", b"revisions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "decided_with_key", b"decided_with_key", "decision_digest", b"decision_digest", "digest", b"digest", "request", b"request", "revisions", b"revisions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

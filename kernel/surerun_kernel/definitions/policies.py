@@ -11,7 +11,11 @@ from surerun_kernel import expressions
 from surerun_kernel.definitions.declared import Declared
 from surerun_kernel.definitions.values import Amount, Name, Strict, ToolName
 
-BIND_VARIABLES = ("caller", "run")
+BIND_VARIABLES = (
+    *(f"caller.{name}" for name in ("subject", "groups", "attributes", "actor", "scopes")),
+    *(f"run.{name}" for name in ("tenant", "app", "id", "thread")),
+)
+"""Declared field by field, so that a misspelt one is found by `apply`."""
 READ_VARIABLES = (*BIND_VARIABLES, "tool", "args")
 RULE_VARIABLES = (*READ_VARIABLES, "reads")
 UNDO_VARIABLES = (*BIND_VARIABLES, "args", "result")

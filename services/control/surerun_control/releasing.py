@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -15,7 +16,7 @@ from surerun_kernel.definitions.loading import Located, nearest
 from surerun_kernel.definitions.manifest import Manifest
 from surerun_kernel.definitions.models import ModelSpec
 from surerun_kernel.definitions.schedules import Schedule
-from surerun_kernel.definitions.tools import ToolSpec
+from surerun_kernel.definitions.tools import Tool, ToolSpec
 from surerun_kernel.errors import Invalid
 
 Spec = TypeVar("Spec", AppSpec, ModelSpec, ToolSpec)
@@ -74,9 +75,12 @@ class Catalog:
         return next((other for other in others if any(r[:2] == (kind, name) for r in other.references())), None)
 
     def support_of(self, app: App) -> list[str]:
-        """The tools that the app's own tools refer to."""
-        references = (reference for name in app.tools for reference in self.get("Tool", name).references())
-        return list(dict.fromkeys(reference.name for reference in references if reference.kind == "Tool"))
+        """The tools that the app's own tools refer to, and those that these refer to."""
+        support: list[str] = []
+        for name in chain(app.tools, support):
+            referred = (r.name for r in self.get("Tool", name).references() if r.kind == "Tool")
+            support += [other for other in dict.fromkeys(referred) if other not in support]
+        return support
 
 
 def plan(catalog: Catalog, incoming: Sequence[Located], credentials: Mapping[tuple[str, str], str] | None) -> Plan:
@@ -88,7 +92,7 @@ def plan(catalog: Catalog, incoming: Sequence[Located], credentials: Mapping[tup
     for located in incoming:
         if len(problems) < _MOST_PROBLEMS:
             problems += _reserved(located) or _dangling(catalog, located)
-    if problems := problems or _misfit_inputs(catalog, incoming):
+    if problems := problems or _misfit_inputs(catalog, incoming) + _reads_that_write(catalog, incoming):
         raise Invalid("\n".join(problems[:_MOST_PROBLEMS]))
     changed = {(str(s.definition.kind), s.definition.name) for s in result.steps if s.outcome != OUTCOME_UNCHANGED}
     for name in catalog.names("App") if changed else ():
@@ -171,6 +175,16 @@ def _misfit_inputs(catalog: Catalog, incoming: Sequence[Located]) -> list[str]:
                 cause = f"the input of the schedule `{name}` does not fit the `input_schema` of `{app.name}`"
                 problems.append(f"{where}: {cause}: {misfit}.")
     return problems
+
+
+def _reads_that_write(catalog: Catalog, incoming: Sequence[Located]) -> list[str]:
+    return [
+        f"{located.where('reads', name, 'tool')}: `reads` can call only a tool with `effect: read`."
+        for located in incoming
+        if isinstance(located.definition, Tool)
+        for name, read in located.definition.reads.items()
+        if isinstance(source := catalog.get("Tool", read.tool), Tool) and source.effect != "read"
+    ]
 
 
 def _manifest(catalog: Catalog, app: App) -> Manifest:

@@ -117,7 +117,7 @@ class Steps:
             thread=admission.turn.thread,
             approval_reason=action.approval_reason,
             publish=call.publishes,
-            undo=Undo(step=call.undoes.number, result=(call.undoes.result or b"").decode()) if call.undoes else None,
+            undo=Undo(step=call.undoes.number) if call.undoes else None,
         )
         started_at = self._world.clock()
         response = await persist(lambda: self._world.gateways.invoke(request))

@@ -8,13 +8,12 @@ from surerun.v1.approvals_pb2 import APPROVAL_STATUS_PENDING, ApprovalStatus
 from surerun_internal.v1.decisions_pb2 import ApprovalRecord
 from surerun_kernel import clock
 from surerun_kernel.database import Database
-from surerun_kernel.events.chain import Entity, Head
+from surerun_kernel.events.chain import Head
 from surerun_kernel.events.log import OK, EventLog, Write
 from surerun_kernel.gateway.fences import superseded
-from surerun_kernel.topics import TOOL_EVENTS
-from surerun_tool_gateway.approvals import Kept, approval_id, entity_name, event_name
+from surerun_tool_gateway.approvals import SUFFIX, Kept, approval_id, event_name
 from surerun_tool_gateway.operations import Operation, Window
-from surerun_tool_gateway.store import select_window
+from surerun_tool_gateway.store import entity_of, select_window
 
 _STATUS_NOW = "CASE WHEN state = 'approval.requested' AND expires_at <= %(now)s THEN 'approval.expired' ELSE state END"
 
@@ -27,7 +26,7 @@ class SqlApprovals:
         self._log = log
 
     async def find(self, operation: Operation) -> Kept | None:
-        events = await self._log.read(_entity(operation))
+        events = await self._log.read(entity_of(operation, SUFFIX))
         if not events:
             return None
         last = events[-1]
@@ -45,7 +44,7 @@ class SqlApprovals:
         tenant, run, step = operation
         approval, origin, state = record.approval, record.request.origin, event_name(record.approval.status)
         payload = {"run": run, "step": step, "attempt": record.request.attempt, "tool": approval.tool, "code": ""}
-        entity = _entity(operation)._replace(subject=origin.subject)
+        entity = entity_of(operation, SUFFIX, origin.subject)
         event = self._log.sealer.seal(entity, after, state, clock.now(), payload, record.SerializeToString())
         change = {
             "tenant": tenant,
@@ -76,7 +75,3 @@ class SqlApprovals:
             (Jsonb(runs),),
         )
         return [Operation(*row) for row in rows]
-
-
-def _entity(operation: Operation) -> Entity:
-    return Entity(TOOL_EVENTS, operation.tenant, entity_name(operation), operation.run)

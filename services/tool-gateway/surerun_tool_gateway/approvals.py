@@ -31,6 +31,8 @@ Arguments = dict[str, Any]
 CheckEdit = Callable[[InvokeRequest, Arguments], Awaitable[Arguments]]
 """Gives the arguments as they would be sent, or raises `Invalid`."""
 
+SUFFIX = "/approval"
+"""After a call's key, it names the entity of the approval's events."""
 _LONGEST_REASON = 4000
 
 
@@ -127,25 +129,28 @@ class Approvals:
     async def decide(self, request: pb.DecideApprovalRequest, check_edit: CheckEdit) -> pb.DecideApprovalResponse:
         check_reason(request.reason)
         status = APPROVAL_STATUS_APPROVED if request.approve else APPROVAL_STATUS_DENIED
-        saved = None
-        while saved is None:
-            operation, (record, head) = await self.get(request.decider.tenant, request.id)
-            approval = record.approval
-            if approval.status not in (APPROVAL_STATUS_PENDING, status):
-                raise _already(approval)
-            edited = await _edit(request, record, check_edit)
-            if approval.status == status:
-                if _canonical(edited) != _canonical(jsonform.from_content(approval.edited_arguments)):
-                    raise _already(approval)
-                saved = Kept(record, head)
+        given = _given(request)
+        digest = _hash([status, given])
+        while True:
+            operation, kept = await self.get(request.decider.tenant, request.id)
+            record, approval = kept.record, kept.record.approval
+            if approval.status != APPROVAL_STATUS_PENDING:
                 break
-            if edited is not None:
-                approval.edited_arguments.CopyFrom(jsonform.to_content(edited))
+            if given is not None:
+                edited = await check_edit(record.request, given)
+                if _hash(edited) != _hash(jsonform.from_content(approval.arguments)):
+                    approval.edited_arguments.CopyFrom(jsonform.to_content(edited))
             approval.status, approval.decision_reason = status, request.reason
             approval.decided_by, record.decided_with_key = request.decider.subject, request.decider.key_id
             approval.decided_at.FromMicroseconds(self._clock())
-            saved = await self._store.save(operation, record, head)
-        mail = mail_id(entity_name(operation), saved.head.revision)
+            record.decision_digest = digest
+            if saved := await self._store.save(operation, *kept):
+                kept = saved
+                break
+        if record.decision_digest != digest:
+            by = f" by {approval.decided_by}" if approval.decided_by else ""
+            raise Conflict(f"This approval is already {_word(approval.status)}{by}, and takes no other decision.")
+        mail = mail_id(operation.key + SUFFIX, kept.head.revision)
         wake = pb.Wake(run=operation.run, step=operation.step, id=mail, kind=event_name(status))
         return pb.DecideApprovalResponse(approval=approval, wake=wake)
 
@@ -189,10 +194,6 @@ def approval_id(operation: Operation) -> str:
     return operation.key.replace("run_", "apr_", 1)
 
 
-def entity_name(operation: Operation) -> str:
-    return f"{operation.key}/approval"
-
-
 def event_name(status: ApprovalStatus.ValueType) -> str:
     return "approval.requested" if status == APPROVAL_STATUS_PENDING else f"approval.{_word(status)}"
 
@@ -201,13 +202,7 @@ def _word(status: ApprovalStatus.ValueType) -> str:
     return jsonform.enum_names(ApprovalStatus.DESCRIPTOR)[status]
 
 
-def _already(approval: Approval) -> Conflict:
-    by = f" by {approval.decided_by}" if approval.decided_by else ""
-    return Conflict(f"This approval is already {_word(approval.status)}{by}, and takes no other decision.")
-
-
-async def _edit(request: pb.DecideApprovalRequest, record: pb.ApprovalRecord, check: CheckEdit) -> Arguments | None:
-    """None when the arguments stay as they were asked for."""
+def _given(request: pb.DecideApprovalRequest) -> Arguments | None:
     if not request.HasField("arguments"):
         return None
     try:
@@ -216,12 +211,12 @@ async def _edit(request: pb.DecideApprovalRequest, record: pb.ApprovalRecord, ch
         raise Invalid(f"`arguments`: {error}.") from None
     if not isinstance(arguments, dict):
         raise Invalid("`arguments` must be a JSON object. Leave it out to approve them as they are.")
-    edited = await check(record.request, arguments)
-    return None if _canonical(edited) == _canonical(jsonform.from_content(record.approval.arguments)) else edited
+    return arguments
 
 
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
+def _hash(value: Any) -> bytes:
+    """The same for the same JSON, however it was spaced and ordered."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
 
 
 def _digest(request: InvokeRequest, question: Question) -> bytes:
@@ -229,4 +224,4 @@ def _digest(request: InvokeRequest, question: Question) -> bytes:
     who = request.identity
     identity = [who.subject, who.actor, list(who.groups), who.attributes, list(who.scopes)]
     call = [*Operation.of(request), request.origin.release, question.tool, question.arguments, question.headers]
-    return hashlib.sha256(_canonical([identity, call]).encode()).digest()
+    return _hash([identity, call])

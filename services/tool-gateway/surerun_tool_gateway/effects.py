@@ -16,6 +16,7 @@ from surerun_kernel.clock import Clock
 from surerun_kernel.errors import Unavailable
 from surerun_kernel.gateway.fences import superseded
 from surerun_kernel.gateway.refusals import Refusal
+from surerun_tool_gateway.approvals import Pending
 from surerun_tool_gateway.backends import Backend, failed
 from surerun_tool_gateway.denials import Denials, Unauthorized
 from surerun_tool_gateway.journal import Entry, Journal
@@ -60,6 +61,8 @@ class Effects:
                 intent = await self._journal.intend(
                     target.spec.name, self._intent(request, permit), permit.grant.charges, last
                 )
+            except Pending as pending:
+                return pending.response
             except Refusal as refusal:
                 return await self._refused(request, target, refusal)
             if intent:

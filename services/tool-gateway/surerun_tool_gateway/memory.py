@@ -18,7 +18,7 @@ from surerun_internal.v1.gateways_pb2 import (
 )
 from surerun_kernel.events.chain import Head
 from surerun_kernel.gateway.fences import superseded
-from surerun_tool_gateway.approvals import Kept, entity_name, event_name
+from surerun_tool_gateway.approvals import SUFFIX, Kept, event_name
 from surerun_tool_gateway.journal import Entry
 from surerun_tool_gateway.operations import Operation, Window
 from surerun_tool_gateway.pipeline import Stores
@@ -157,7 +157,7 @@ class MemoryApprovals:
         kept = Kept(record, Head(after.revision + 1))
         self._kept[operation] = deepcopy(kept)
         name, tool = event_name(record.approval.status), record.approval.tool
-        self._memory.publish(ToolEvent(operation, entity_name(operation), kept.head.revision, name, tool))
+        self._memory.publish(ToolEvent(operation, operation.key + SUFFIX, kept.head.revision, name, tool))
         return kept
 
     async def select(self, window: Window, status: ApprovalStatus.ValueType, now: int) -> list[Operation]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
+from itertools import count
 
 from surerun import jsonform
 from surerun_internal.v1.gateways_pb2 import COMMIT_STATUS_UNKNOWN, InvokeRequest, InvokeResponse, Origin
@@ -18,7 +18,7 @@ from surerun_kernel.gateway.refusals import Refusal, check_key
 from surerun_kernel.patience import persist
 from surerun_tool_gateway import policy, targets
 from surerun_tool_gateway.approvals import Approvals, ApprovalStore, Pending, Question
-from surerun_tool_gateway.backends import Backend, failed
+from surerun_tool_gateway.backends import Backend, Dispatch, failed
 from surerun_tool_gateway.denials import Denials, DenialStore, Unauthorized
 from surerun_tool_gateway.desk import Desk
 from surerun_tool_gateway.effects import Effects, Permit, not_started
@@ -47,6 +47,8 @@ class Pipeline:
         self._authority = authority
         self._stores = stores
         self._backend = backend
+        self._clock = clock
+        self._reads = count()
         self._denials = Denials(stores.denials, clock)
         self._effects = Effects(stores.journal, self._denials, backend, clock)
         self._writes: Flights[tuple[Operation, int, int], InvokeResponse] = Flights()
@@ -96,15 +98,12 @@ class Pipeline:
         grant = permit.grant
         if grant.charges:
             await self._stores.journal.charge(request, grant.charges)
-        response = grant.answer or await self._fetch(request, target, grant.arguments, grant.headers)
-        return present(response, grant.redact, permit.note)
+        dispatch = target.dispatch(request, grant.arguments, grant.headers, Operation.of(request).key)
+        return present(grant.answer or await self._fetch(dispatch), grant.redact, permit.note)
 
-    async def _fetch(
-        self, request: InvokeRequest, target: Target, arguments: Arguments, headers: dict[str, str], suffix: str = ""
-    ) -> InvokeResponse:
-        await self._stores.check_fence(request.origin)
-        key = Operation.of(request).key + suffix
-        response = await self._backend.call(target.dispatch(request, arguments, headers, key))
+    async def _fetch(self, dispatch: Dispatch) -> InvokeResponse:
+        await self._stores.check_fence(dispatch.request.origin)
+        response = await self._backend.call(dispatch)
         response.ClearField("commit_status")
         return response
 
@@ -131,8 +130,13 @@ class Pipeline:
     async def _authorize(self, request: InvokeRequest, target: Target, arguments: Arguments) -> Grant:
         _validate(arguments, target)
         check_key(request.origin, target.tenant)
-        # A read of the gateway's own has a key of its own, lest the backend take it for the write.
-        return await policy.authorize(request, target, arguments, partial(self._fetch, request, suffix="-read"))
+
+        def fetch(source: Target, arguments: Arguments, headers: dict[str, str]) -> Awaitable[InvokeResponse]:
+            # Under a key that it has seen, a backend might give an earlier answer, and not the current one.
+            key = f"{Operation.of(request).key}-read-{self._clock()}-{next(self._reads)}"
+            return self._fetch(source.dispatch(request, arguments, headers, key))
+
+        return await policy.authorize(request, target, arguments, fetch)
 
     async def _undoing(self, request: InvokeRequest, target: Target) -> Arguments:
         """From what the write really sent and got, and not from what the model wrote or was shown."""

@@ -121,7 +121,7 @@ async def authorize(request: InvokeRequest, target: Target, arguments: Arguments
         grant.approval_reasons.append("The tool requires approval.")
     if policies:
         variables = {**variables, "tool": target.spec.name, "args": readable(grant.arguments)}
-        reads = _merged(target.spec.reads.items(), target.live.reads.items())
+        reads = target.spec.reads | target.live.reads  # the policies are live, and so written for the live ones
         variables["reads"] = {name: await _read(read, target, variables, grant, fetch) for name, read in reads.items()}
     for policy in policies:
         parts: list[Rule | Cap] = [*policy.rules, *policy.caps]
@@ -136,24 +136,22 @@ def _policy(name: str, target: Target) -> Policy:
     return binding.definition
 
 
-def _merged(pinned: Iterable[tuple[str, Value]], live: Iterable[tuple[str, Value]]) -> dict[str, Value]:
+def _merged(pinned: dict[str, Value], live: dict[str, Value]) -> dict[str, Value]:
     """Both must hold. Where they differ, neither is the stricter, and so the call is refused."""
-    merged = dict(pinned)
-    for name, value in live:
-        if merged.setdefault(name, value) != value:
-            cause = f"The tool's `bind` or `reads` has another `{name}` than when this run's release was made."
-            raise Unauthorized("controls_changed", cause)
-    return merged
+    if differing := [name for name in pinned if live.get(name, pinned[name]) != pinned[name]]:
+        cause = f"The tool's `bind` gives another `{differing[0]}` than when this run's release was made."
+        raise Unauthorized("controls_changed", cause)
+    return pinned | live
 
 
 def _bind(target: Target, arguments: Arguments, variables: Mapping[str, Any]) -> Grant:
-    values: list[list[tuple[str, Any]]] = [[], []]
-    headers: list[list[tuple[str, str]]] = [[], []]
-    for side, bind in enumerate((target.spec.bind, target.live.bind)):
-        if bind and not (side and bind == target.spec.bind):
-            values[side] = [(name, _of_caller(text, variables)) for name, text in bind.arguments.items()]
-            headers[side] = [(name, _header(text, variables)) for name, text in bind.headers.items()]
-    return Grant(unbound(arguments, target) | _merged(*values), _merged(*headers))
+    values: Arguments = {}
+    headers: dict[str, str] = {}
+    pinned, live = target.spec.bind, target.live.bind
+    for bind in filter(None, [pinned] if pinned == live else [pinned, live]):
+        values = _merged(values, {name: _of_caller(text, variables) for name, text in bind.arguments.items()})
+        headers = _merged(headers, {name: _header(text, variables) for name, text in bind.headers.items()})
+    return Grant(unbound(arguments, target) | values, headers)
 
 
 def _of_caller(text: str, variables: Mapping[str, Any]) -> Any:
