@@ -6,6 +6,8 @@ import pytest
 
 from surerun import AsyncClient, Conflict, Denied, NotFound
 from surerun_harness.scripted import app, call, definitions
+from surerun_internal.v1.decisions_pb2 import DecideApprovalRequest, DecideApprovalResponse, Decider
+from surerun_kernel.rpc.link import Link
 
 embedded = pytest.mark.profile("embedded")
 
@@ -108,3 +110,48 @@ async def test_cancelling_a_run_withdraws_its_approval(tenant, client, backends)
     assert await listed(client) == []
     with pytest.raises(Conflict, match="withdrawn"):
         await client.approve(approval.id)
+
+
+@embedded
+async def test_the_command_line_names_the_command_that_unblocks_a_run(cluster, tenant, client, backends):
+    refund = backends.tool("refund", approval="required")
+    await tenant.deploy(backends.model(call("refund", note="\x1b[2J"), echo), refund)
+
+    shown = cluster.command("run", "app", "Help", SURERUN_KEY=tenant.key)
+
+    (approval,) = await listed(client)
+    assert (shown.returncode, "\x1b" in shown.stderr) == (0, False)
+    assert f"`surerun approvals approve {approval.id}`" in shown.stderr
+
+
+@embedded
+async def test_a_denial_stands_though_the_tool_has_since_stopped_asking(tenant, client, backends):
+    refund = backends.tool("refund")
+    hold = (model := backends.model(call("refund"), echo)).hold(turn=1)
+    await tenant.deploy(model, refund)
+    run = await client.submit("app", "Help")
+    await hold.reached()
+    await client.apply(definitions(refund.definition | {"approval": "required"}))
+    hold.release()
+    await tenant.reaches(run.id, "approval_wait")
+    await client.apply(definitions(refund))
+
+    await client.deny((await listed(client))[0].id)
+
+    assert "approval_denied" in (await client.wait(run.id)).output
+    assert refund.requests == []
+
+
+async def test_a_decision_reaches_its_run_through_the_topic_alone(cluster, tenant, client, backends):
+    """As when control dies straight after the gateway has committed the decision."""
+    refund = backends.tool("refund", "R-1", approval="required")
+    await tenant.deploy(backends.model(call("refund"), echo), refund)
+    run = await client.run("app", "Help")
+    (approval,) = await listed(client)
+    gateway = Link("tool gateway", cluster.address("tool-gateway"), cluster.connection.service_token)
+
+    decision = DecideApprovalRequest(decider=Decider(tenant=tenant.name, subject="bo"), id=approval.id, approve=True)
+    await gateway.ask(decision, DecideApprovalResponse)
+    await gateway.close()
+
+    assert (await tenant.reaches(run.id, "succeeded")).output == "R-1"
