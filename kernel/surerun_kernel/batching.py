@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
-from surerun_kernel.errors import Unavailable
+from surerun_kernel.errors import SurerunError, Unavailable
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -86,22 +86,39 @@ class Flights(Generic[Key, Result]):
     """Runs one piece of work per key at a time. Later callers join it, and it outlives those who leave."""
 
     def __init__(self) -> None:
-        self._tasks: dict[Key, asyncio.Task[Result]] = {}
+        self._tasks: dict[Key, asyncio.Task[None]] = {}
+        self._callers: dict[Key, list[asyncio.Future[Result]]] = {}
 
     def __contains__(self, key: Key) -> bool:
         return key in self._tasks
 
     def join(self, key: Key, start: Callable[[], Coroutine[Any, Any, Result]]) -> Awaitable[Result]:
-        task = self._tasks.get(key)
-        if task is None:
-            task = self._tasks[key] = asyncio.create_task(self._fly(key, start))
-        return asyncio.shield(task)
+        if key not in self._tasks:
+            self._callers[key] = []
+            self._tasks[key] = asyncio.create_task(self._fly(key, start))
+        caller: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._callers[key].append(caller)
+        return caller
 
-    async def _fly(self, key: Key, start: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+    async def _fly(self, key: Key, start: Callable[[], Coroutine[Any, Any, Result]]) -> None:
+        """A defect that nobody is left to hear of is raised, and so logged. A refusal is not."""
+        callers = self._callers[key]
         try:
-            return await start()
+            result = await start()
+        except Exception as error:
+            staying = [caller for caller in callers if not caller.done()]
+            for caller in staying:
+                caller.set_exception(error)
+            if not (staying or isinstance(error, SurerunError)):
+                raise
+        else:
+            for caller in callers:
+                if not caller.done():
+                    caller.set_result(result)
         finally:
-            del self._tasks[key]
+            del self._tasks[key], self._callers[key]
+            for caller in callers:
+                caller.cancel()  # any that has no answer, because the work itself was cancelled
 
     async def landed(self) -> None:
         """Returns when the work that is under way now has ended."""

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 
 import pytest
 
@@ -134,3 +135,16 @@ async def test_a_failed_flight_fails_its_callers_and_is_not_remembered(doubler):
 
     assert "a" not in flights
     assert await flights.join("a", lambda: doubler([1])) == [2]
+
+
+async def test_a_refusal_that_comes_after_every_caller_has_left_is_no_defect(doubler, caplog):
+    flights = Flights()
+    doubler.open.clear()
+    flights.join("a", lambda: doubler([-1])).cancel()
+    await doubler.began.wait()
+    doubler.open.set()
+
+    await flights.landed()
+    gc.collect()
+
+    assert caplog.records == []
