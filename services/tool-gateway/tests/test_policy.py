@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from pathlib import Path
 
 import pytest
 
@@ -283,3 +284,20 @@ def test_a_mistake_in_a_policy_is_refused_with_its_line(line, problem):
 def test_a_binding_that_would_leave_an_argument_to_the_model_is_refused(world, bind, problem):
     with pytest.raises(Invalid, match=problem):
         world.apply(BOUND.replace("{customer: caller.attributes.customer}", bind))
+
+
+async def test_the_manuals_example_does_what_it_says(world):
+    page = (Path(__file__).parents[3] / "docs" / "policy.md").read_text(encoding="utf-8")
+    world.apply(page.split("```yaml\n")[1].split("```")[0])
+    world.identity.attributes = '{"customer_id": "c-1"}'
+    world.answers["get_order"] = {"customer_id": "c-1", "total": 120, "revision": 1, "payment": {"card_number": "4242"}}
+
+    shown = await world.invoke("get_order", {"order_id": "o"})
+    refunds = [
+        await world.invoke("refund", {"order_id": "o", "amount": amount}, step=step)
+        for step, amount in enumerate((100, 100.01, 121), 3)
+    ]
+
+    assert json.loads(shown.result)["payment"] == {"card_number": "[redacted]"}
+    assert world.arguments("refund") == [{"order_id": "o", "amount": 100, "customer_id": "c-1"}]
+    assert (refunds[1].HasField("approval"), refunds[2].failure.code) == (True, "authorization_denied:within_total")
