@@ -101,6 +101,7 @@ class Client:
 
     plan = _blocking(AsyncClient.plan)
     apply = _blocking(AsyncClient.apply)
+    discover_tools = _blocking(AsyncClient.discover_tools)
     apps = _blocking(AsyncClient.apps)
     definitions = _blocking(AsyncClient.definitions)
     schedules = _blocking(AsyncClient.schedules)

@@ -15,6 +15,7 @@ from surerun import jsonform, sources, watching
 from surerun.audit import AuditMethods
 from surerun.connection import resolve
 from surerun.decisions import DecisionMethods
+from surerun.discovery import DiscoveryMethods
 from surerun.errors import Invalid, Timeout
 from surerun.memories import MemoryMethods
 from surerun.records import Record, Run
@@ -35,7 +36,7 @@ _POLL_SECONDS = 10
 _PAGE = 200
 
 
-class AsyncClient(AuditMethods, DecisionMethods, MemoryMethods):
+class AsyncClient(AuditMethods, DecisionMethods, DiscoveryMethods, MemoryMethods):
     """Connects on first use, to `url` with `key`, else `SURERUN_URL` and `SURERUN_KEY`, else the stack in `home`.
 
     Calls that are safe to repeat ride out an outage of up to `patience` seconds, and then raise `Unavailable`.

@@ -81,3 +81,6 @@ def _report(result: Record, dry_run: bool) -> None:
         for name in result.secrets:
             remark(f"{name} would be read from the environment{'' if os.environ.get(name) else ', but is not set'}.")
         remark("This was a dry run, and nothing changed.")
+    else:
+        for note in result.notes:
+            remark(note, "yellow")

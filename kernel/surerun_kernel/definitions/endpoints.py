@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from surerun_kernel.definitions.declared import Path, SecretUse
 from surerun_kernel.definitions.templates import OPERATION_KEY, TemplateText, template
-from surerun_kernel.definitions.values import EnvName, Seconds, Strict, Url
+from surerun_kernel.definitions.values import EnvName, Name, Seconds, Strict, Url
 
 _FRAMING = {"host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "trailer", "expect"}
 
@@ -138,17 +138,70 @@ class HttpEndpoint(Strict):
         return self.encoding == "json" and not (self.path or self.query or self.headers or self.body_from)
 
 
+class McpServer(Strict):
+    url: Url | None = None
+    """Speaks streamable HTTP."""
+    headers: Annotated[dict[HeaderName, str], AfterValidator(_check_headers)] = Field(default_factory=dict)
+    auth: Auth | None = None
+    command: Name | None = None
+    """The operator's name for a program that speaks over stdio. It is never a command line."""
+    secrets_env: tuple[EnvName, ...] = ()
+    """Variables that the program gets, under the same names."""
+    timeout: Seconds = 30
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _is_no_command_line(cls, command: object) -> object:
+        if isinstance(command, list) or (isinstance(command, str) and re.search(r"[ /]", command)):
+            raise ValueError("give the name under which the operator lists the command in SURERUN_MCP_COMMANDS")
+        return command
+
+    @model_validator(mode="after")
+    def _has_one_address(self) -> Self:
+        if bool(self.url) == bool(self.command):
+            raise ValueError("give the server's `url`, or else a `command` that the operator has listed")
+        if (self.url and self.secrets_env) or (self.command and (self.auth or self.headers)):
+            raise ValueError("`auth` and `headers` go with `url`, and `secrets_env` goes with `command`")
+        return self
+
+    def secrets(self) -> list[SecretUse]:
+        if self.url and self.auth:
+            return self.auth.secrets(self.url, ("mcp", "auth"))
+        return [SecretUse(name, f"stdio:{self.command}", ("mcp", "secrets_env")) for name in self.secrets_env]
+
+
+class McpEndpoint(McpServer):
+    tool: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    """The server's name for the tool, if that is not the definition's."""
+    errors: Literal["unknown", "not_committed"] = "unknown"
+    """What the server's errors say of a write. Most servers report a refusal and a crash halfway in the same way."""
+
+    @cached_property
+    def server(self) -> str:
+        """Equal for the tools that can share a session."""
+        return self.model_dump_json(include=set(McpServer.model_fields))
+
+
 class Endpoints(Strict):
     """The part of a Tool that says how it is reached."""
 
-    http: HttpEndpoint
+    http: HttpEndpoint | None = None
+    mcp: McpEndpoint | None = None
+
+    @model_validator(mode="after")
+    def _has_one_endpoint(self) -> Self:
+        if bool(self.http) == bool(self.mcp):
+            raise ValueError("say how the tool is reached, with either `http: {url: ...}` or `mcp: {url: ...}`")
+        return self
 
     @property
     def has_lookup(self) -> bool:
         return bool(self.http and self.http.lookup)
 
     def endpoint_secrets(self) -> list[SecretUse]:
-        return self.http.auth.secrets(self.http.url, ("http", "auth")) if self.http.auth else []
+        if self.http and self.http.auth:
+            return self.http.auth.secrets(self.http.url, ("http", "auth"))
+        return self.mcp.secrets() if self.mcp else []
 
 
 def _names(texts: Iterable[str]) -> frozenset[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import aiohttp
 from pydantic import Field, field_validator
@@ -33,6 +34,9 @@ class GatewaySettings(ServiceSettings):
         return entries
 
 
+Settings = TypeVar("Settings", bound=GatewaySettings)
+
+
 @dataclass(frozen=True, slots=True)
 class Gateway:
     control: Link
@@ -43,7 +47,7 @@ class Gateway:
     http: aiohttp.ClientSession
 
     @classmethod
-    async def start(cls, service: Service[GatewaySettings], migrations: Mapping[str, Path]) -> "Gateway":
+    async def start(cls, service: Service[Settings], migrations: Mapping[str, Path]) -> "Gateway":
         settings = service.settings
         await service.prepare({**MIGRATIONS, **migrations})
         control = service.link("control", settings.control_address)

@@ -27,7 +27,7 @@ from surerun.v1 import content_pb2 as surerun_dot_v1_dot_content__pb2
 from surerun.v1 import http_pb2 as surerun_dot_v1_dot_http__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csurerun/v1/definitions.proto\x12\nsurerun.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18surerun/v1/content.proto\x1a\x15surerun/v1/http.proto\"\x98\x01\n\x0c\x41pplyRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08\x66ilename\x18\x02 \x01(\t\x12\x36\n\x07secrets\x18\x03 \x03(\x0b\x32%.surerun.v1.ApplyRequest.SecretsEntry\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"J\n\x06\x43hange\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12$\n\x07outcome\x18\x03 \x01(\x0e\x32\x13.surerun.v1.Outcome\"W\n\rApplyResponse\x12#\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x12.surerun.v1.Change\x12!\n\x08releases\x18\x02 \x03(\x0b\x32\x0f.surerun.v1.App\"/\n\x0bPlanRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08\x66ilename\x18\x02 \x01(\t\"g\n\x0cPlanResponse\x12#\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x12.surerun.v1.Change\x12!\n\x08releases\x18\x02 \x03(\x0b\x32\x0f.surerun.v1.App\x12\x0f\n\x07secrets\x18\x03 \x03(\t\"$\n\x03\x41pp\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\t\"(\n\x12RegisterAppRequest\x12\x12\n\ndefinition\x18\x01 \x01(\t\"3\n\x13RegisterAppResponse\x12\x1c\n\x03\x61pp\x18\x01 \x01(\x0b\x32\x0f.surerun.v1.App\"\x11\n\x0fListAppsRequest\"1\n\x10ListAppsResponse\x12\x1d\n\x04\x61pps\x18\x01 \x03(\x0b\x32\x0f.surerun.v1.App\"K\n\nDefinition\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x04spec\x18\x03 \x01(\x0b\x32\x13.surerun.v1.Content\"&\n\x16ListDefinitionsRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\"F\n\x17ListDefinitionsResponse\x12+\n\x0b\x64\x65\x66initions\x18\x01 \x03(\x0b\x32\x16.surerun.v1.Definition\"5\n\x17\x44\x65leteDefinitionRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x1a\n\x18\x44\x65leteDefinitionResponse\"\x89\x01\n\x07Release\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x0e\n\x06\x61\x63tive\x18\x03 \x01(\x08\x12%\n\x08manifest\x18\x04 \x01(\x0b\x32\x13.surerun.v1.Content\x12.\n\ncreated_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x1f\n\x11GetReleaseRequest\x12\n\n\x02id\x18\x01 \x01(\t\":\n\x12GetReleaseResponse\x12$\n\x07release\x18\x01 \x01(\x0b\x32\x13.surerun.v1.Release\"\"\n\x13ListReleasesRequest\x12\x0b\n\x03\x61pp\x18\x01 \x01(\t\"=\n\x14ListReleasesResponse\x12%\n\x08releases\x18\x01 \x03(\x0b\x32\x13.surerun.v1.Release*c\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fOUTCOME_CREATED\x10\x01\x12\x13\n\x0fOUTCOME_UPDATED\x10\x02\x12\x15\n\x11OUTCOME_UNCHANGED\x10\x03\x32\xf1\x06\n\x11\x44\x65\x66initionService\x12S\n\x05\x41pply\x12\x18.surerun.v1.ApplyRequest\x1a\x19.surerun.v1.ApplyResponse\"\x15\xa2\x9f\x19\x11\n\x04POST\x12\t/v1/apply\x12O\n\x04Plan\x12\x17.surerun.v1.PlanRequest\x1a\x18.surerun.v1.PlanResponse\"\x14\xa2\x9f\x19\x10\n\x04POST\x12\x08/v1/plan\x12u\n\x0bRegisterApp\x12\x1e.surerun.v1.RegisterAppRequest\x1a\x1f.surerun.v1.RegisterAppResponse\"%\xa2\x9f\x19!\n\x04POST\x12\x08/v1/apps\"\x03\x61pp*\ndefinition\x12Z\n\x08ListApps\x12\x1b.surerun.v1.ListAppsRequest\x1a\x1c.surerun.v1.ListAppsResponse\"\x13\xa2\x9f\x19\x0f\n\x03GET\x12\x08/v1/apps\x12v\n\x0fListDefinitions\x12\".surerun.v1.ListDefinitionsRequest\x1a#.surerun.v1.ListDefinitionsResponse\"\x1a\xa2\x9f\x19\x16\n\x03GET\x12\x0f/v1/definitions\x12\x8a\x01\n\x10\x44\x65leteDefinition\x12#.surerun.v1.DeleteDefinitionRequest\x1a$.surerun.v1.DeleteDefinitionResponse\"+\xa2\x9f\x19\'\n\x06\x44\x45LETE\x12\x1d/v1/definitions/{kind}/{name}\x12r\n\nGetRelease\x12\x1d.surerun.v1.GetReleaseRequest\x1a\x1e.surerun.v1.GetReleaseResponse\"%\xa2\x9f\x19!\n\x03GET\x12\x11/v1/releases/{id}\"\x07release\x12j\n\x0cListReleases\x12\x1f.surerun.v1.ListReleasesRequest\x1a .surerun.v1.ListReleasesResponse\"\x17\xa2\x9f\x19\x13\n\x03GET\x12\x0c/v1/releasesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csurerun/v1/definitions.proto\x12\nsurerun.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18surerun/v1/content.proto\x1a\x15surerun/v1/http.proto\"\x98\x01\n\x0c\x41pplyRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08\x66ilename\x18\x02 \x01(\t\x12\x36\n\x07secrets\x18\x03 \x03(\x0b\x32%.surerun.v1.ApplyRequest.SecretsEntry\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"J\n\x06\x43hange\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12$\n\x07outcome\x18\x03 \x01(\x0e\x32\x13.surerun.v1.Outcome\"f\n\rApplyResponse\x12#\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x12.surerun.v1.Change\x12!\n\x08releases\x18\x02 \x03(\x0b\x32\x0f.surerun.v1.App\x12\r\n\x05notes\x18\x03 \x03(\t\"/\n\x0bPlanRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08\x66ilename\x18\x02 \x01(\t\"g\n\x0cPlanResponse\x12#\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x12.surerun.v1.Change\x12!\n\x08releases\x18\x02 \x03(\x0b\x32\x0f.surerun.v1.App\x12\x0f\n\x07secrets\x18\x03 \x03(\t\"$\n\x03\x41pp\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\t\"(\n\x12RegisterAppRequest\x12\x12\n\ndefinition\x18\x01 \x01(\t\"3\n\x13RegisterAppResponse\x12\x1c\n\x03\x61pp\x18\x01 \x01(\x0b\x32\x0f.surerun.v1.App\"\x11\n\x0fListAppsRequest\"1\n\x10ListAppsResponse\x12\x1d\n\x04\x61pps\x18\x01 \x03(\x0b\x32\x0f.surerun.v1.App\"K\n\nDefinition\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x04spec\x18\x03 \x01(\x0b\x32\x13.surerun.v1.Content\"&\n\x16ListDefinitionsRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\"F\n\x17ListDefinitionsResponse\x12+\n\x0b\x64\x65\x66initions\x18\x01 \x03(\x0b\x32\x16.surerun.v1.Definition\"5\n\x17\x44\x65leteDefinitionRequest\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x1a\n\x18\x44\x65leteDefinitionResponse\"\x89\x01\n\x07Release\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x0e\n\x06\x61\x63tive\x18\x03 \x01(\x08\x12%\n\x08manifest\x18\x04 \x01(\x0b\x32\x13.surerun.v1.Content\x12.\n\ncreated_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x1f\n\x11GetReleaseRequest\x12\n\n\x02id\x18\x01 \x01(\t\":\n\x12GetReleaseResponse\x12$\n\x07release\x18\x01 \x01(\x0b\x32\x13.surerun.v1.Release\"\"\n\x13ListReleasesRequest\x12\x0b\n\x03\x61pp\x18\x01 \x01(\t\"=\n\x14ListReleasesResponse\x12%\n\x08releases\x18\x01 \x03(\x0b\x32\x13.surerun.v1.Release*c\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fOUTCOME_CREATED\x10\x01\x12\x13\n\x0fOUTCOME_UPDATED\x10\x02\x12\x15\n\x11OUTCOME_UNCHANGED\x10\x03\x32\xf1\x06\n\x11\x44\x65\x66initionService\x12S\n\x05\x41pply\x12\x18.surerun.v1.ApplyRequest\x1a\x19.surerun.v1.ApplyResponse\"\x15\xa2\x9f\x19\x11\n\x04POST\x12\t/v1/apply\x12O\n\x04Plan\x12\x17.surerun.v1.PlanRequest\x1a\x18.surerun.v1.PlanResponse\"\x14\xa2\x9f\x19\x10\n\x04POST\x12\x08/v1/plan\x12u\n\x0bRegisterApp\x12\x1e.surerun.v1.RegisterAppRequest\x1a\x1f.surerun.v1.RegisterAppResponse\"%\xa2\x9f\x19!\n\x04POST\x12\x08/v1/apps\"\x03\x61pp*\ndefinition\x12Z\n\x08ListApps\x12\x1b.surerun.v1.ListAppsRequest\x1a\x1c.surerun.v1.ListAppsResponse\"\x13\xa2\x9f\x19\x0f\n\x03GET\x12\x08/v1/apps\x12v\n\x0fListDefinitions\x12\".surerun.v1.ListDefinitionsRequest\x1a#.surerun.v1.ListDefinitionsResponse\"\x1a\xa2\x9f\x19\x16\n\x03GET\x12\x0f/v1/definitions\x12\x8a\x01\n\x10\x44\x65leteDefinition\x12#.surerun.v1.DeleteDefinitionRequest\x1a$.surerun.v1.DeleteDefinitionResponse\"+\xa2\x9f\x19\'\n\x06\x44\x45LETE\x12\x1d/v1/definitions/{kind}/{name}\x12r\n\nGetRelease\x12\x1d.surerun.v1.GetReleaseRequest\x1a\x1e.surerun.v1.GetReleaseResponse\"%\xa2\x9f\x19!\n\x03GET\x12\x11/v1/releases/{id}\"\x07release\x12j\n\x0cListReleases\x12\x1f.surerun.v1.ListReleasesRequest\x1a .surerun.v1.ListReleasesResponse\"\x17\xa2\x9f\x19\x13\n\x03GET\x12\x0c/v1/releasesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,8 +52,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DEFINITIONSERVICE'].methods_by_name['GetRelease']._serialized_options = b'\242\237\031!\n\003GET\022\021/v1/releases/{id}\"\007release'
   _globals['_DEFINITIONSERVICE'].methods_by_name['ListReleases']._loaded_options = None
   _globals['_DEFINITIONSERVICE'].methods_by_name['ListReleases']._serialized_options = b'\242\237\031\023\n\003GET\022\014/v1/releases'
-  _globals['_OUTCOME']._serialized_start=1407
-  _globals['_OUTCOME']._serialized_end=1506
+  _globals['_OUTCOME']._serialized_start=1422
+  _globals['_OUTCOME']._serialized_end=1521
   _globals['_APPLYREQUEST']._serialized_start=127
   _globals['_APPLYREQUEST']._serialized_end=279
   _globals['_APPLYREQUEST_SECRETSENTRY']._serialized_start=233
@@ -61,41 +61,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHANGE']._serialized_start=281
   _globals['_CHANGE']._serialized_end=355
   _globals['_APPLYRESPONSE']._serialized_start=357
-  _globals['_APPLYRESPONSE']._serialized_end=444
-  _globals['_PLANREQUEST']._serialized_start=446
-  _globals['_PLANREQUEST']._serialized_end=493
-  _globals['_PLANRESPONSE']._serialized_start=495
-  _globals['_PLANRESPONSE']._serialized_end=598
-  _globals['_APP']._serialized_start=600
-  _globals['_APP']._serialized_end=636
-  _globals['_REGISTERAPPREQUEST']._serialized_start=638
-  _globals['_REGISTERAPPREQUEST']._serialized_end=678
-  _globals['_REGISTERAPPRESPONSE']._serialized_start=680
-  _globals['_REGISTERAPPRESPONSE']._serialized_end=731
-  _globals['_LISTAPPSREQUEST']._serialized_start=733
-  _globals['_LISTAPPSREQUEST']._serialized_end=750
-  _globals['_LISTAPPSRESPONSE']._serialized_start=752
-  _globals['_LISTAPPSRESPONSE']._serialized_end=801
-  _globals['_DEFINITION']._serialized_start=803
-  _globals['_DEFINITION']._serialized_end=878
-  _globals['_LISTDEFINITIONSREQUEST']._serialized_start=880
-  _globals['_LISTDEFINITIONSREQUEST']._serialized_end=918
-  _globals['_LISTDEFINITIONSRESPONSE']._serialized_start=920
-  _globals['_LISTDEFINITIONSRESPONSE']._serialized_end=990
-  _globals['_DELETEDEFINITIONREQUEST']._serialized_start=992
-  _globals['_DELETEDEFINITIONREQUEST']._serialized_end=1045
-  _globals['_DELETEDEFINITIONRESPONSE']._serialized_start=1047
-  _globals['_DELETEDEFINITIONRESPONSE']._serialized_end=1073
-  _globals['_RELEASE']._serialized_start=1076
-  _globals['_RELEASE']._serialized_end=1213
-  _globals['_GETRELEASEREQUEST']._serialized_start=1215
-  _globals['_GETRELEASEREQUEST']._serialized_end=1246
-  _globals['_GETRELEASERESPONSE']._serialized_start=1248
-  _globals['_GETRELEASERESPONSE']._serialized_end=1306
-  _globals['_LISTRELEASESREQUEST']._serialized_start=1308
-  _globals['_LISTRELEASESREQUEST']._serialized_end=1342
-  _globals['_LISTRELEASESRESPONSE']._serialized_start=1344
-  _globals['_LISTRELEASESRESPONSE']._serialized_end=1405
-  _globals['_DEFINITIONSERVICE']._serialized_start=1509
-  _globals['_DEFINITIONSERVICE']._serialized_end=2390
+  _globals['_APPLYRESPONSE']._serialized_end=459
+  _globals['_PLANREQUEST']._serialized_start=461
+  _globals['_PLANREQUEST']._serialized_end=508
+  _globals['_PLANRESPONSE']._serialized_start=510
+  _globals['_PLANRESPONSE']._serialized_end=613
+  _globals['_APP']._serialized_start=615
+  _globals['_APP']._serialized_end=651
+  _globals['_REGISTERAPPREQUEST']._serialized_start=653
+  _globals['_REGISTERAPPREQUEST']._serialized_end=693
+  _globals['_REGISTERAPPRESPONSE']._serialized_start=695
+  _globals['_REGISTERAPPRESPONSE']._serialized_end=746
+  _globals['_LISTAPPSREQUEST']._serialized_start=748
+  _globals['_LISTAPPSREQUEST']._serialized_end=765
+  _globals['_LISTAPPSRESPONSE']._serialized_start=767
+  _globals['_LISTAPPSRESPONSE']._serialized_end=816
+  _globals['_DEFINITION']._serialized_start=818
+  _globals['_DEFINITION']._serialized_end=893
+  _globals['_LISTDEFINITIONSREQUEST']._serialized_start=895
+  _globals['_LISTDEFINITIONSREQUEST']._serialized_end=933
+  _globals['_LISTDEFINITIONSRESPONSE']._serialized_start=935
+  _globals['_LISTDEFINITIONSRESPONSE']._serialized_end=1005
+  _globals['_DELETEDEFINITIONREQUEST']._serialized_start=1007
+  _globals['_DELETEDEFINITIONREQUEST']._serialized_end=1060
+  _globals['_DELETEDEFINITIONRESPONSE']._serialized_start=1062
+  _globals['_DELETEDEFINITIONRESPONSE']._serialized_end=1088
+  _globals['_RELEASE']._serialized_start=1091
+  _globals['_RELEASE']._serialized_end=1228
+  _globals['_GETRELEASEREQUEST']._serialized_start=1230
+  _globals['_GETRELEASEREQUEST']._serialized_end=1261
+  _globals['_GETRELEASERESPONSE']._serialized_start=1263
+  _globals['_GETRELEASERESPONSE']._serialized_end=1321
+  _globals['_LISTRELEASESREQUEST']._serialized_start=1323
+  _globals['_LISTRELEASESREQUEST']._serialized_end=1357
+  _globals['_LISTRELEASESRESPONSE']._serialized_start=1359
+  _globals['_LISTRELEASESRESPONSE']._serialized_end=1420
+  _globals['_DEFINITIONSERVICE']._serialized_start=1524
+  _globals['_DEFINITIONSERVICE']._serialized_end=2405
 # @@protoc_insertion_point(module_scope)

@@ -9,10 +9,10 @@ from psycopg.types.json import Jsonb
 
 from surerun.v1 import definitions_pb2 as pb
 from surerun.v1.content_pb2 import Content
-from surerun_control import notifications, releasing, schedules
+from surerun_control import notifications, pinning, releasing, schedules
 from surerun_control.changes import Changes, TenantChange
+from surerun_control.credentials import store_secret
 from surerun_control.releasing import Catalog, Plan, Step, Stored
-from surerun_internal.v1.gateways_pb2 import StoreCredentialRequest, StoreCredentialResponse
 from surerun_kernel.database import Database, Params
 from surerun_kernel.definitions.apps import App
 from surerun_kernel.definitions.kinds import KINDS
@@ -24,7 +24,6 @@ from surerun_kernel.errors import Conflict, Invalid, NotFound
 from surerun_kernel.identity import Caller
 from surerun_kernel.rpc.link import Link
 
-_LONGEST_SECRET = 16_384
 _RELEASES = (
     "SELECT r.id, r.app, r.created_at, {manifest} AS manifest, a.app IS NOT NULL AS active FROM releases r"
     " LEFT JOIN active_releases a ON (a.tenant, a.app, a.release) = (r.tenant, r.app, r.id) WHERE r.tenant = %s"
@@ -42,13 +41,13 @@ class Definitions:
         caller.require("apply")
         incoming = await asyncio.to_thread(load, request.source, request.filename)
         plan = await self._apply(incoming, request.secrets, caller)
-        return pb.ApplyResponse(changes=_changes(plan), releases=_apps(plan))
+        return pb.ApplyResponse(changes=_changes(plan), releases=_apps(plan), notes=plan.notes)
 
     async def plan(self, request: pb.PlanRequest, caller: Caller) -> pb.PlanResponse:
         caller.require("apply")
         incoming = await asyncio.to_thread(load, request.source, request.filename)
         catalog = await _catalog(self._database.fetch, caller.tenant)
-        plan = await asyncio.to_thread(releasing.plan, catalog, incoming, None)
+        plan = await asyncio.to_thread(releasing.plan, catalog, pinning.as_stored(catalog, incoming), None)
         secrets = {use.variable for located in incoming for use in located.definition.secrets()}
         return pb.PlanResponse(changes=_changes(plan), releases=_apps(plan), secrets=sorted(secrets))
 
@@ -67,10 +66,15 @@ class Definitions:
         credentials: dict[tuple[str, str], str] = {}
         for kind, variable in {(i.definition.kind, use.variable) for i in incoming for use in i.definition.secrets()}:
             if variable in secrets and (secret := secrets[variable].strip()):
-                credentials[kind, variable] = await self._store_secret(kind, caller.tenant, variable, secret)
+                credentials[kind, variable] = await store_secret(self._vaults[kind], caller.tenant, variable, secret)
+        notes: list[str] = []
+        if any(map(pinning.is_open, incoming)):
+            catalog = await _catalog(self._database.fetch, caller.tenant)
+            incoming, notes = await pinning.fill(self._vaults["Tool"], caller.tenant, catalog, incoming, credentials)
         async with self._changes.to(caller.tenant, caller) as change:
             catalog = await _catalog(change.fetch, caller.tenant)
             plan = await asyncio.to_thread(releasing.plan, catalog, incoming, credentials)
+            plan.notes = notes
             await _check_budget_keys(change, incoming)
             for step in plan.steps:
                 if step.outcome != pb.OUTCOME_UNCHANGED:
@@ -78,12 +82,6 @@ class Definitions:
             for manifest in plan.releases:
                 await _activate(change, manifest)
         return plan
-
-    async def _store_secret(self, kind: str, tenant: str, variable: str, secret: str) -> str:
-        if len(secret) > _LONGEST_SECRET or not (secret.isascii() and secret.isprintable()):
-            raise Invalid(f"${variable} cannot be sent in a header: it must be one line of at most 16 KiB of ASCII.")
-        request = StoreCredentialRequest(tenant=tenant, secret=secret)
-        return (await self._vaults[kind].ask(request, StoreCredentialResponse)).id
 
     async def delete_definition(
         self, request: pb.DeleteDefinitionRequest, caller: Caller

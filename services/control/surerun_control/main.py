@@ -14,6 +14,7 @@ from surerun.v1 import (
     runs_pb2,
     schedules_pb2,
     tenants_pb2,
+    tools_pb2,
     usage_pb2,
 )
 from surerun_control.admission import Admissions
@@ -35,6 +36,7 @@ from surerun_control.runs import Runs
 from surerun_control.schedules import Schedules
 from surerun_control.tenants import Tenants
 from surerun_control.tickets import Tickets
+from surerun_control.tools import ToolsApi
 from surerun_control.traces import RunTelemetry
 from surerun_control.usage import UsageApi
 from surerun_internal.v1 import authority_pb2, bodies_pb2, memory_pb2
@@ -97,6 +99,7 @@ async def start(service: Service[Settings]) -> None:
             *methods(tenants_pb2, "TenantService", tenants),
             *methods(tenants_pb2, "KeyService", keys),
             *methods(definitions_pb2, "DefinitionService", definitions),
+            *methods(tools_pb2, "ToolService", ToolsApi(tool_gateway)),
             *methods(runs_pb2, "RunService", runs),
             *methods(approvals_pb2, "ApprovalService", decisions),
             *methods(effects_pb2, "EffectService", decisions),

@@ -41,6 +41,7 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     releases: list[Manifest] = field(default_factory=list)
     """Those that become active."""
+    notes: list[str] = field(default_factory=list)
 
 
 class Catalog:
@@ -119,14 +120,14 @@ def _step(
         elif before and _destination(use) in known:
             ids[use.variable] = before.credentials[use.variable]
         elif credentials is not None:
-            problems.append(f"{located.where(*use.path)}: {_unset(use.variable)}")
+            problems.append(f"{located.where(*use.path)}: {unset(use.variable)}")
     stored = Stored(definition.model_dump_json(exclude_none=True).encode(), ids)
     if stored == before and (definition.kind, definition.name) not in catalog.orphans:
         return Step(definition, stored, OUTCOME_UNCHANGED, restricts=False)
     return Step(definition, stored, OUTCOME_UPDATED if before else OUTCOME_CREATED, definition.restricts(earlier))
 
 
-def _unset(variable: str) -> str:
+def unset(variable: str) -> str:
     """What stands where a variable's name should may be the secret itself, and is then not repeated."""
     if variable.isupper() and (len(variable) < 16 or "_" in variable):
         return f"${variable} is not set. Export it and apply again."

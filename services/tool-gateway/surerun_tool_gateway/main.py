@@ -1,8 +1,12 @@
 """The tool gateway's entry point."""
 
 from pathlib import Path
+from typing import Annotated
 
-from surerun_internal.v1 import decisions_pb2, gateways_pb2, notifications_pb2
+from pydantic import Field, Json
+from pydantic_settings import NoDecode
+
+from surerun_internal.v1 import decisions_pb2, discovery_pb2, gateways_pb2, notifications_pb2
 from surerun_kernel import clock
 from surerun_kernel.definitions.built_in import REMEMBER
 from surerun_kernel.events.avro import Envelope
@@ -15,6 +19,8 @@ from surerun_kernel.topics import RUN_EVENTS
 from surerun_tool_gateway.approval_store import SqlApprovals
 from surerun_tool_gateway.backends.credentials import Keyring
 from surerun_tool_gateway.backends.http import HttpBackend
+from surerun_tool_gateway.backends.mcp.commands import Command
+from surerun_tool_gateway.backends.mcp.lazy import LazyMcp
 from surerun_tool_gateway.backends.remember import RememberBackend
 from surerun_tool_gateway.backends.router import Router
 from surerun_tool_gateway.notifications.deliveries import Deliveries
@@ -26,12 +32,21 @@ from surerun_tool_gateway.store import SqlDenials, SqlJournal
 MIGRATIONS = {"tool-gateway": Path(__file__).parent / "sql"}
 
 
-async def start(service: Service[GatewaySettings]) -> None:
+class Settings(GatewaySettings):
+    mcp_commands: Annotated[Json[dict[str, Command]], NoDecode] = Field(
+        {},
+        validate_default=False,
+        description="the MCP servers that may be started, as a JSON object of command lines by name",
+    )
+
+
+async def start(service: Service[Settings]) -> None:
     gateway = await Gateway.start(service, MIGRATIONS)
     journal = SqlJournal(service.database, service.log, gateway.lease.holder)
-    backend = Router(
-        HttpBackend(gateway.http, Keyring(gateway.vault)), built_in={REMEMBER: RememberBackend(gateway.control)}
-    )
+    keyring = Keyring(gateway.vault)
+    mcp = LazyMcp(gateway.http, keyring, service.settings.mcp_commands)
+    service.resources.push_async_callback(mcp.close)
+    backend = Router(HttpBackend(gateway.http, keyring), mcp, built_in={REMEMBER: RememberBackend(gateway.control)})
     approvals, denials = SqlApprovals(service.database, service.log), SqlDenials(service.database, service.log)
     stores = Stores(journal, approvals, denials, gateway.fences.check)
     pipeline = Pipeline(gateway.authority, stores, backend, clock.now)
@@ -52,6 +67,7 @@ async def start(service: Service[GatewaySettings]) -> None:
     await service.listen(
         [
             *gateway.methods(),
+            *methods(discovery_pb2, "DiscoveryService", mcp),
             *methods(notifications_pb2, "DeliveryService", deliveries),
             *methods(gateways_pb2, "ToolGatewayService", pipeline),
             *methods(decisions_pb2, "DeskService", pipeline.desk),
@@ -60,4 +76,4 @@ async def start(service: Service[GatewaySettings]) -> None:
 
 
 def main() -> None:
-    run_service("tool-gateway", GatewaySettings, start)
+    run_service("tool-gateway", Settings, start)

@@ -3,6 +3,7 @@ the path, or another parameter or header. Nothing here does I/O, and what cannot
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -95,9 +96,9 @@ def _body(endpoint: HttpEndpoint, dispatch: Dispatch, rest: dict[str, Any]) -> t
 def _check_strangers(names: Iterable[str], dispatch: Dispatch, taken: Iterable[str]) -> None:
     """An open schema lets a model name arguments. Servers read `ID` and `id[ne]` as another value for `id`."""
     declared, fixed = dispatch.spec.parameters.get("properties"), set(taken)
-    stems = [_stem(name) for name in (*fixed, *dispatch.arguments)]
+    stems = Counter(_stem(name) for name in (*fixed, *dispatch.arguments))
     for name in names:
-        if name in fixed or (stems.count(_stem(name)) > 1 and not (isinstance(declared, dict) and name in declared)):
+        if name in fixed or (stems[_stem(name)] > 1 and not (isinstance(declared, dict) and name in declared)):
             raise ValueError(f"the argument `{name[:64]}` would override another parameter. Leave it out")
 
 

@@ -7,9 +7,10 @@ from surerun_tool_gateway.backends.abstract import Backend, Dispatch, failed
 
 
 class Router:
-    def __init__(self, http: Backend, built_in: Mapping[str, Backend]) -> None:
+    def __init__(self, http: Backend, mcp: Backend, built_in: Mapping[str, Backend]) -> None:
         """`built_in` has, by name, the tools that Surerun itself carries out."""
         self._http = http
+        self._mcp = mcp
         self._built_in = built_in
 
     async def call(self, dispatch: Dispatch) -> InvokeResponse:
@@ -23,4 +24,6 @@ class Router:
         return await backend.look_up(dispatch) if backend else None
 
     def _pick(self, dispatch: Dispatch) -> Backend | None:
-        return self._http if dispatch.binding else self._built_in.get(dispatch.spec.name)
+        if dispatch.binding is None:
+            return self._built_in.get(dispatch.spec.name)
+        return self._http if dispatch.binding.definition.http else self._mcp
