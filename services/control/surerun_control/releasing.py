@@ -100,7 +100,9 @@ def plan(catalog: Catalog, incoming: Sequence[Located], credentials: Mapping[tup
         app = catalog.get("App", name)
         assert isinstance(app, App)
         parts = [("App", name), ("Model", app.model), *(("Tool", t) for t in (*app.tools, *catalog.support_of(app)))]
-        if not changed.isdisjoint(parts) and (manifest := _manifest(catalog, app)).release != catalog.active.get(name):
+        if not changed.isdisjoint(parts) and (manifest := manifest_of(catalog, app)).release != catalog.active.get(
+            name
+        ):
             result.releases.append(manifest)
     return result
 
@@ -188,7 +190,7 @@ def _reads_that_write(catalog: Catalog, incoming: Sequence[Located]) -> list[str
     ]
 
 
-def _manifest(catalog: Catalog, app: App) -> Manifest:
+def manifest_of(catalog: Catalog, app: App) -> Manifest:
     return Manifest(
         app=_pinned(app, AppSpec),
         model=_pinned(catalog.get("Model", app.model), ModelSpec),
