@@ -33,16 +33,21 @@ __all__ = [
     "SurerunError",
     "Timeout",
     "TooLarge",
+    "ToolCall",
+    "ToolError",
     "Unauthenticated",
     "Unavailable",
+    "tool",
 ]
 
 if TYPE_CHECKING:
     from surerun.blocking import Client
     from surerun.client import AsyncClient
+    from surerun.functions import ToolCall, ToolError, tool
     from surerun.records import Record, Run
 else:
     _LAZY = {"AsyncClient": "client", "Client": "blocking", "Record": "records", "Run": "records"}
+    _LAZY |= dict.fromkeys(("ToolCall", "ToolError", "tool"), "functions")
 
     def __getattr__(name):
         if name not in _LAZY:
