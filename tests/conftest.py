@@ -22,7 +22,10 @@ A test fails if a service logged an error meanwhile that no `@pytest.mark.logs_e
 kills or pauses a process must leave the stack serving.
 """
 
+import json
 import re
+import sys
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -32,6 +35,7 @@ from surerun_harness.scripted import Backends
 from surerun_harness.tenants import new_tenant
 from surerun_kernel.topics import SERVICES
 
+MCP_COMMANDS = json.dumps({"shop": [sys.executable, str(Path(__file__).parent / "samples" / "mcp_shop.py")]})
 PROFILES = ("embedded", "kafka")
 TROUBLE = re.compile(r'^(?:.*"level":"(?:error|critical)".*|Traceback .*(?:\n .*)*\n.*)$', re.MULTILINE)
 
@@ -62,7 +66,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def cluster(request):
-    with LocalCluster(kafka=request.param == "kafka", scale={"runtime": 2}) as cluster:
+    with LocalCluster(
+        kafka=request.param == "kafka", scale={"runtime": 2}, SURERUN_MCP_COMMANDS=MCP_COMMANDS
+    ) as cluster:
         yield cluster
 
 

@@ -25,6 +25,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "run": Entry("run", "Run an app and stream its answer."),
         "runs": Entry("runs", "List, show, trace, watch and cancel runs."),
         "apps": Entry("apps", "List apps."),
+        "tools": Entry("tools", "List and import tools, and serve Python functions."),
         "releases": Entry("releases", "List and show the immutable releases of apps."),
         "schedules": Entry("schedules", "Show when schedules tick, and what they started."),
         "notifications": Entry("notifications", "Show the webhooks that apps sent, and failures."),

@@ -2,12 +2,14 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from surerun import Invalid, Record, sources
 from surerun.sources import Source
 from surerun_cli.commands.conventions import connect, json_option, read_stdin
+from surerun_cli.commands.importing import Choice, as_source, import_options, without_generated_lines
 from surerun_cli.render.output import print_json, print_table, remark, say, status
 
 _JOINED = "<files>"
@@ -21,25 +23,39 @@ _JOINED = "<files>"
     metavar="FILE",
     multiple=True,
     required=True,
-    help="YAML or JSON definitions; - is standard input. Can be repeated.",
+    help="Definitions or OpenAPI, in YAML or JSON; - is standard input. Can be repeated.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
+@import_options
 @json_option
-def apply(files: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
+def apply(files: tuple[str, ...], dry_run: bool, as_json: bool, **options: Any) -> None:
     """Create or update models, tools, budgets and apps: all of them, or none.
 
     A variable that a definition names, as in `api_key_env`, is read from this shell and kept by the gateway.
+    An OpenAPI file stands for a tool for each of its operations.
     """
-    parts = [Source(read_stdin(), "<stdin>") if name == "-" else sources.load(Path(name)) for name in files]
+    choice, written = Choice(**options), [read_file(name) for name in files]
+    parts = [as_source(tools, part.filename) if (tools := choice.from_openapi(part)) else part for part in written]
+    if choice and parts == written:
+        raise click.UsageError("--base-url, --only, --prefix and --overlay need an OpenAPI file.")
+    submit(parts, dry_run=dry_run, as_json=as_json)
+
+
+def read_file(name: str) -> Source:
+    return Source(read_stdin(), "<stdin>") if name == "-" else sources.load(Path(name))
+
+
+def submit(parts: Sequence[Source], *, dry_run: bool, as_json: bool) -> None:
     whole, client = _join(parts), connect()
     try:
         result = (client.plan if dry_run else client.apply)(whole.text, filename=whole.filename)
     except Invalid as error:
-        raise Invalid(_relocate(str(error), parts) if len(parts) > 1 else str(error)) from None
+        message = _relocate(str(error), parts) if len(parts) > 1 else str(error)
+        raise Invalid(without_generated_lines(message)) from None
     if as_json:
         print_json(result.to_json())
     else:
-        _report(result, dry_run)
+        report(result, dry_run)
 
 
 def _join(parts: Sequence[Source]) -> Source:
@@ -70,7 +86,7 @@ def _terminated(part: Source) -> str:
     return part.text.removesuffix("\n") + "\n"
 
 
-def _report(result: Record, dry_run: bool) -> None:
+def report(result: Record, dry_run: bool) -> None:
     rows = [(change.kind, change.name, status(change.outcome)) for change in result.changes]
     print_table(("KIND", "NAME", "WOULD BE" if dry_run else "OUTCOME"), rows, empty="There were no definitions.")
     if result.releases:

@@ -31,7 +31,9 @@ class LocalCluster:
     connection: Connection
     home: Path
 
-    def __init__(self, *, kafka: bool = False, scale: Mapping[str, int] | None = None) -> None:
+    def __init__(self, *, kafka: bool = False, scale: Mapping[str, int] | None = None, **settings: str) -> None:
+        """`settings` are environment variables of the operator's, such as `SURERUN_EGRESS_ALLOW`."""
+        self._settings = settings
         self.profile = "kafka" if kafka else "embedded"
         self._options = ["--kafka"] * kafka + [f"--scale={service}={n}" for service, n in (scale or {}).items()]
         self._ports: dict[str, int] = {}
@@ -63,7 +65,7 @@ class LocalCluster:
     def environment(self) -> dict[str, str]:
         """For a command that is to talk to this stack. No setting of the caller's points it at another."""
         kept = {k: v for k, v in os.environ.items() if not k.startswith("SURERUN_") or k in _MACHINE_SETTINGS}
-        return kept | {"SURERUN_HOME": str(self.home)}
+        return kept | self._settings | {"SURERUN_HOME": str(self.home)}
 
     def command(self, *arguments: str, input: str = "", **variables: str) -> subprocess.CompletedProcess[str]:
         """Runs `surerun` with this home, and with `variables` in its environment. Blocks."""

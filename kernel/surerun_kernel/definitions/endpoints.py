@@ -128,6 +128,11 @@ class HttpEndpoint(Strict):
         """Those that the request's templates take."""
         return _names([self.path or "", *self.query.values(), *self.headers.values()])
 
+    @property
+    def arguments(self) -> set[str]:
+        """All that are named, by the lookup too."""
+        return {*self.names, *(self.lookup.names if self.lookup else ()), self.body_from or ""} - {"", OPERATION_KEY}
+
     @cached_property
     def encoding(self) -> Literal["json", "form", "none"]:
         return self.body or ("none" if self.method in ("GET", "DELETE") and not self.body_from else "json")

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 import jsonschema_rs
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from surerun.jsonform import nearest
 from surerun_kernel.definitions.declared import Declared, Reference, SecretUse
@@ -84,6 +84,16 @@ class ToolSpec(Strict):
 
 class Tool(ToolSpec, Endpoints, Declared):
     kind: Literal["Tool"] = "Tool"
+
+    @model_validator(mode="after")
+    def _templates_name_arguments(self) -> Self:
+        """A query parameter or header with a misspelt argument would silently be left out."""
+        names = self.parameters.get("properties")
+        if self.http and isinstance(names, dict) and names and (unknown := sorted(self.http.arguments - names.keys())):
+            raise ValueError(
+                f"`http` uses `{unknown[0]}`, which `parameters` does not have.{nearest(unknown[0], names)}"
+            )
+        return self
 
     def references(self) -> list[Reference]:
         undo = [Reference("Tool", self.compensate.tool, ("compensate", "tool"))] if self.compensate else []

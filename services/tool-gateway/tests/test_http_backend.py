@@ -162,6 +162,13 @@ def test_an_unsafe_endpoint_is_refused_when_applied(http, said):
         define(http={"url": "http://127.0.0.1", **http})
 
 
+def test_a_misspelt_argument_in_a_template_is_refused_when_applied():
+    with pytest.raises(Invalid, match=r"uses `custmer`.*Did you mean `customer`"):
+        define(
+            http={"url": "http://127.0.0.1", "query": {"c": "{custmer}"}}, parameters={"properties": {"customer": {}}}
+        )
+
+
 @pytest.mark.parametrize("status", [200, 401, 500])
 async def test_an_echoed_credential_is_scrubbed(backend, serve, status):
     server = await serve(

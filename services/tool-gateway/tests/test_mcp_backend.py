@@ -22,7 +22,7 @@ from surerun_tool_gateway.backends.credentials import Keyring
 from surerun_tool_gateway.backends.mcp.commands import Command
 from surerun_tool_gateway.backends.mcp.lazy import LazyMcp
 
-PROGRAM = str(Path(__file__).with_name("mcp_shop.py"))
+PROGRAM = str(Path(__file__).parents[3] / "tests" / "samples" / "mcp_shop.py")
 SECRET = "tok-93f1c07a55"
 COMMANDS = {"shop": Command(run=[sys.executable, PROGRAM], secrets=["TOKEN"], tenants=["acme"])}
 
