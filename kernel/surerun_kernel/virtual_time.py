@@ -1,0 +1,49 @@
+"""An event loop on which time passes only while every task sleeps, and then at once."""
+
+import asyncio
+import math
+import selectors
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from surerun_kernel.clock import SECOND
+
+Result = TypeVar("Result")
+
+BEGINNING = 1_800_000_000 * SECOND
+
+
+class Stuck(RuntimeError):
+    """Every task waits, and none of them for a time."""
+
+
+class _Skipping(selectors.SelectSelector):
+    microseconds = 0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None:
+            raise Stuck("Every task waits, and no timer is set. Sockets and threads do not work in virtual time.")
+        self.microseconds += math.ceil(timeout * SECOND)
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._skipping = _Skipping()
+        super().__init__(self._skipping)
+        # A float of months cannot hold the real clock's nanosecond, and a timer due exactly now would never fire.
+        self._clock_resolution = 0.25 / SECOND
+
+    def time(self) -> float:
+        return self._skipping.microseconds / SECOND
+
+
+def now() -> int:
+    """The `Clock` of the running loop."""
+    return BEGINNING + round(asyncio.get_running_loop().time() * SECOND)
+
+
+def run(work: Coroutine[Any, Any, Result]) -> Result:
+    """As `asyncio.run`."""
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        return runner.run(work)
