@@ -23,7 +23,8 @@ from surerun_kernel.rpc.link import Link
 from surerun_kernel.statuses import ENDED, STATUS_NAMES, WAITING_ON_A_PERSON
 from surerun_runtime.facts import Mail
 from surerun_runtime.intake import Intake
-from surerun_runtime.store import RunKey, Snapshot, Store
+from surerun_runtime.state import RunKey
+from surerun_runtime.store import Snapshot, Store
 from surerun_runtime.views import event_view, run_view
 from surerun_runtime.worker import Worker
 

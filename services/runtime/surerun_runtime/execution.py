@@ -137,7 +137,7 @@ class Execution:
 
     def _start(self, work: Work, steps: Steps) -> None:
         for action in work.actions:
-            if action.step in self._under_way:
+            if action.step in self._under_way or len(self._under_way) >= loop.MOST_CALLS_AT_ONCE:
                 continue
             if isinstance(action, CallTool):
                 task = asyncio.create_task(steps.call_tool(action))

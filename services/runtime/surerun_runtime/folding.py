@@ -49,14 +49,17 @@ def _fold_open_call(call: Call, fact: Fact) -> None:
     match fact.operation:
         case facts.TOOL_FAILED:
             _note_failure(call, fact, fact.body.decode())
+            call.waits_for = ""
         case facts.TOOL_UNKNOWN:
             _note_failure(call, fact, fact.body.decode())
             _await_person(call, "needs_attention")
         case facts.APPROVAL_REQUESTED:
             call.retry_at, call.trouble = fact.retry_at, None
             _await_person(call, "approval_wait")
+        case facts.APPROVAL_DECIDED | facts.TOOL_RESOLVED if call.waits_for:
+            call.waits_for, call.retry_at = "", 0
         case facts.APPROVAL_DECIDED | facts.TOOL_RESOLVED:
-            call.answered, call.waits_for, call.retry_at = not call.waits_for, "", 0
+            call.answered = True
 
 
 def _await_person(call: Call, status: str) -> None:
@@ -129,7 +132,7 @@ def _close_call(state: RunState, fact: Fact) -> None:
         return
     state.calls = {}
     if call.undoes:
-        call.undoes.undone = call.commit_status or "not_started"
+        call.undoes.undone = call.commit_status or ("not_started" if call.error else "committed")
         exchange = next(e for e in state.exchanges if e.step < call.undoes.number <= e.step + len(e.calls))
         exchange.parts[call.undoes.number - exchange.step] = _result_message(call.undoes)
     elif not call.error:

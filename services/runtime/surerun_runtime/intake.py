@@ -14,7 +14,8 @@ from surerun_kernel.mail import WAKING_OPERATIONS, mail_id
 from surerun_kernel.rpc.link import Link
 from surerun_kernel.topics import RUN_COMMANDS
 from surerun_runtime.facts import Mail
-from surerun_runtime.store import RunKey, Store
+from surerun_runtime.state import RunKey
+from surerun_runtime.store import Store
 from surerun_runtime.worker import Worker
 
 logger = logging.getLogger(__name__)

@@ -13,9 +13,10 @@ from surerun_runtime.state import Call, Reason, RunState, Step
 MOST_CALLS_AT_ONCE = 16
 _FIRST_BACKOFF_SECONDS = 0.5
 _LONGEST_BACKOFF_SECONDS = 30
+_LONGEST_RETRY_AFTER_SECONDS = 86400
 _CANCELLATIONS = ("cancelled", "approval_denied", "approval_expired")
 _PAST_DEADLINE = Reason("deadline_exceeded", "The run passed its deadline: the request's or `limits.deadline`.")
-_NOT_ENDED = Reason("run_stopped", "The run stopped before this call ended.")
+NOT_ENDED = Reason("run_stopped", "The run stopped before this call ended.")
 
 
 def decide(state: RunState, manifest: Manifest, now: int) -> Fact | Work:
@@ -59,7 +60,7 @@ def retry_time(state: RunState, manifest: Manifest, step: int, attempt: int, ask
         return 0
     jitter = 0.5 + zlib.crc32(f"{state.id}/{step}/{attempt}".encode()) / 2**33
     backoff = min(_FIRST_BACKOFF_SECONDS * 2.0 ** (attempt - 1), _LONGEST_BACKOFF_SECONDS) * jitter
-    return now + int(max(backoff, asked_for) * SECOND)
+    return now + int(max(backoff, min(asked_for, _LONGEST_RETRY_AFTER_SECONDS)) * SECOND)
 
 
 def tool_name(call: Call, manifest: Manifest) -> str:
@@ -154,26 +155,28 @@ def _wind_down(state: RunState, manifest: Manifest, reason: Reason, now: int) ->
     ending = "cancelled" if reason.code in _CANCELLATIONS else "failed"
     writes = [call for exchange in state.exchanges for call in exchange.calls if not call.of_source]
     for write in reversed(writes):
-        tool = manifest.tools[write.name] if write.commit_status == "committed" and not write.undone else None
+        tool = manifest.tools.get(write.name) if write.commit_status == "committed" and not write.undone else None
         if tool and tool.compensate and ending in tool.compensate.when:
             if state.stopped_by_this_owner:
                 return hand_over(now)  # stopping may have raised the fences above this owner's epoch
             step, name = state.turn.number, tool.compensate.tool
             return Fact(facts.COMPENSATION_STARTED, str(write.number).encode(), step=step, name=name)
-    message = reason.message
-    if left := [f"`{w.name}` at step {w.number}" for w in writes if w.undone not in ("", "committed")]:
-        message += f" These writes could not be undone: {', '.join(left)}."
-    plain = reason.code == "cancelled" and not left
-    return Fact(f"run.{ending}", b"" if plain else message.encode(), reason.code, started_at=state.admitted_at)
+    left = _naming("could not be undone", [w for w in writes if w.undone not in ("", "committed")])
+    left += _naming("may or may not have happened", [w for w in writes if w.commit_status == "unknown"])
+    message = "" if reason.code == "cancelled" and not left else reason.message + left
+    return Fact(f"run.{ending}", message.encode(), reason.code, started_at=state.admitted_at)
+
+
+def _naming(what: str, writes: list[Call]) -> str:
+    return f" These writes {what}: {', '.join(f'`{w.name}` at step {w.number}' for w in writes)}." if writes else ""
 
 
 def _close_calls(state: RunState, manifest: Manifest) -> Fact | Work:
-    """The tool gateway says what became of a write, and withdraws a request for approval."""
+    """The tool gateway says what became of a write, and withdraws a request for approval, recorded here or not."""
     asked: list[Action] = []
     for call in state.calls.values():
         if call.result is None:
-            tool = manifest.tools.get(call.name)
-            if not (call.publishes or call.waits_for or (tool and tool.effect == "write")):
-                return _closed(call, manifest, _NOT_ENDED)
+            if not (call.publishes or call.name in manifest.tools):
+                return _closed(call, manifest, NOT_ENDED)
             asked.append(CallTool(call.number, call.attempts + 1, call, closing=True))
     return Work(asked)

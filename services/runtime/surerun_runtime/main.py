@@ -52,13 +52,14 @@ async def start(service: Service[Settings]) -> None:
         store, World(gateways, RemoteAuthority(control), clock.now), settings.capacity, settings.tenant_quota
     )
     service.resources.push_async_callback(worker.stop)
-    service.before_stop(worker.drain)
+    service.before_stop(worker.drained)
     intake = Intake(worker, store, control)
     api = RuntimeApi(worker, intake, store, lambda address: service.link("runtime", address))
     service.spawn(worker.work())
     service.subscribe(RUN_COMMANDS, intake.on_commands)
     service.subscribe(TOOL_EVENTS, intake.on_tool_events, mentioning=WAKING_OPERATIONS)
     await service.listen(methods(runtime_pb2, "RuntimeService", api))
+    service.resources.callback(worker.start_draining)  # the first thing to happen when the service stops
 
 
 def main() -> None:

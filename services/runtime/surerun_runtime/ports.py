@@ -34,7 +34,7 @@ class Journal(Protocol):
         """The mail that has not been taken. It is taken for good with the next commit."""
 
     def earlier_turns(self, turn: Turn) -> AsyncIterator[RunState]:
-        """The runs before this turn in its thread, latest first. They have all ended."""
+        """The runs before this turn in its thread, latest first. Only a fork can find one that has not ended."""
 
 
 class Gateways(Protocol):

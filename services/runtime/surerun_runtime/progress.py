@@ -5,6 +5,7 @@ Both are compared by signature, which leaves out what changes by itself: key ord
 """
 
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +19,8 @@ _INCIDENTAL = re.compile(
     rb"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
     rb'|"(?:(?:request|trace|span|correlation)_?id|timestamp|took|(?:elapsed|duration|latency)_?ms)":[^,}]*'
 )
-_SHORT = 200
+_NOTHING_FOUND = re.compile(rb"\b(?:no (?:results?|match(?:es|ing)?|hits)|not(?:hing)? found)\b", re.IGNORECASE)
+_SHORT = 300
 _PERIODS = (2, 3, 4)
 
 
@@ -46,21 +48,22 @@ class Trail:
     _first_results: dict[int, bytes] = field(default_factory=dict)
     """Signing a result is put off until its call is repeated, which most never are."""
     _signatures: dict[int, set[int]] = field(default_factory=dict)
-    _calls: int = 0
-    _useful_calls: int = 0
+    _calls: Counter[str] = field(default_factory=Counter)
+    _useful_calls: Counter[str] = field(default_factory=Counter)
 
     def add(self, turn: list[Observation]) -> None:
-        actions, novel, useful = [], False, 0
+        actions, novel, useful = [], False, False
         for seen in turn:
             actions.append(action := hash((seen.name, _canonical(seen.arguments.encode()))))
+            self._calls[seen.name] += 1
             if self._is_new(action, seen):
                 novel = True
-                useful += not seen.failed and (seen.write or not _says_nothing(seen.result))
-        self._calls += len(turn)
-        self._useful_calls += useful
+                if not seen.failed and (seen.write or not _says_nothing(seen)):
+                    useful = True
+                    self._useful_calls[seen.name] += 1
         same = tuple(sorted(actions))
         repeats = self._marks[-1].repeats + 1 if self._marks and self._marks[-1].actions == same and not novel else 1
-        self._marks.append(_Mark(same, frozenset(seen.name for seen in turn), repeats, useful > 0))
+        self._marks.append(_Mark(same, frozenset(seen.name for seen in turn), repeats, useful))
 
     def _is_new(self, action: int, seen: Observation) -> bool:
         if (first := self._first_results.get(action)) is None:
@@ -79,8 +82,13 @@ class Trail:
             return None
         if not self._marks[-1].progress and (rule := self._going_round(rules)):
             return rule
-        if self._useful_calls and 0 < rules.amplification < self._calls / self._useful_calls:
-            return "amplification", f"Only {self._useful_calls} of {self._calls} calls made progress."
+        return self._amplifying(rules) if rules.amplification else None
+
+    def _amplifying(self, rules: LoopRules) -> tuple[str, str] | None:
+        names = self._calls.keys() - rules.exempt
+        calls, useful = sum(self._calls[name] for name in names), sum(self._useful_calls[name] for name in names)
+        if useful and calls / useful > rules.amplification:
+            return "amplification", f"Only {useful} of {calls} calls made progress."
         return None
 
     def _going_round(self, rules: LoopRules) -> tuple[str, str] | None:
@@ -112,17 +120,24 @@ def _signature(result: bytes) -> int:
     return hash(_INCIDENTAL.sub(b"", _canonical(result)))
 
 
-def _says_nothing(result: bytes) -> bool:
-    if len(result) > _SHORT:
+def _says_nothing(seen: Observation) -> bool:
+    if len(seen.result) > _SHORT:
         return False
     try:
-        return _is_empty(orjson.loads(result))
+        value = orjson.loads(seen.result)
     except orjson.JSONDecodeError:
-        return not result.strip()
+        return not seen.result.strip() or bool(_NOTHING_FOUND.search(seen.result))
+    return _is_empty(value, seen.arguments)
 
 
-def _is_empty(value: Any) -> bool:
-    """Such as `[]`, or `{"results": [], "count": 0}`. A lone 0 or false is an answer."""
-    if isinstance(value, dict):
-        return not any(value.values()) and (not value or any(map(_is_empty, value.values())))
-    return value in ("", [], None)
+def _is_empty(value: Any, arguments: str) -> bool:
+    """Such as `[]`, or `{"query": "as asked", "results": [], "count": 0}`. A lone 0 or false is an answer."""
+    if not isinstance(value, dict):
+        return value in ("", [], None)
+    blanks = [key for key, item in value.items() if _is_empty(item, arguments)]
+    if not blanks:
+        return not value
+    asked = []
+    with suppress(orjson.JSONDecodeError, AttributeError):
+        asked = list(orjson.loads(arguments).values())
+    return all(key in blanks or not item or item in asked for key, item in value.items())

@@ -18,7 +18,7 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 def conclude(state: RunState, manifest: Manifest, answer: Answer) -> Fact:
     if state.approved is not None:
-        return _succeed(state, manifest, answer, json.loads(state.approved)["output"])
+        return _publish(state, manifest, answer, json.loads(state.approved)["output"])
     output: Any = answer.text
     if validator := manifest.output_validator:
         try:
@@ -30,6 +30,16 @@ def conclude(state: RunState, manifest: Manifest, answer: Answer) -> Fact:
             return _reject(state, manifest, answer, problems)
     if manifest.app.approval == "required":
         return Fact(facts.RESULT_HELD, json.dumps({"output": output}).encode(), step=state.turn.number)
+    return _succeed(state, manifest, answer, output)
+
+
+def _publish(state: RunState, manifest: Manifest, answer: Answer, output: Any) -> Fact:
+    """Whoever approved the result may have edited it."""
+    if validator := manifest.output_validator:
+        if problems := json_schemas.misfit(validator, output):
+            return facts.stop("output_invalid", f"The approved result does not fit `output_schema`: {problems}.")
+    elif not isinstance(output, str):
+        output = jsonform.dumps(output)
     return _succeed(state, manifest, answer, output)
 
 

@@ -9,6 +9,11 @@ from surerun_runtime import facts
 from surerun_runtime.progress import Trail
 
 
+class RunKey(NamedTuple):
+    tenant: str
+    run: str
+
+
 class Reason(NamedTuple):
     code: str
     message: str

@@ -88,7 +88,7 @@ class Steps:
         return fact
 
     async def _read_thread(self) -> None:
-        self._context.earlier.clear()
+        self._context.forget_earlier()
         async for turn in self._journal.earlier_turns(self._state.admission.turn):
             if not self._context.add_earlier(turn):
                 break
@@ -130,7 +130,9 @@ class Steps:
             commit_status=_COMMIT_STATUSES.get(response.commit_status, ""),
             started_at=min(started_at, response.started_at or started_at),
         )
-        if response.HasField("failure"):
+        if action.closing and (call.publishes or self._manifest.tools[call.name].effect == "read"):
+            fact.body, fact.code, fact.commit_status = loop.NOT_ENDED.message.encode(), loop.NOT_ENDED.code, ""
+        elif response.HasField("failure"):
             fact.body, fact.code = response.failure.message.encode(), response.failure.code
             if not action.closing:
                 self._keep_open_if_unsettled(fact, response)

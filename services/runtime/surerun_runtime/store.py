@@ -18,16 +18,15 @@ from surerun_kernel.events.log import EventLog, Write
 from surerun_kernel.statuses import ENDED
 from surerun_kernel.topics import RUN_EVENTS
 from surerun_runtime.facts import Fact, Mail
-from surerun_runtime.folding import fold, inherit
-from surerun_runtime.state import RunState
+from surerun_runtime.replay import Log, replay
+from surerun_runtime.state import RunKey, RunState
 
 _MOST_EARLIER_TURNS = 1000
 _TURNS_AT_ONCE = 20
 
 
-class RunKey(NamedTuple):
-    tenant: str
-    run: str
+class Erased(Exception):
+    """A body of the run's log is gone, so the log cannot be replayed."""
 
 
 class Snapshot(NamedTuple):
@@ -107,8 +106,15 @@ class SqlJournal:
         )
         for start in range(0, len(rows), _TURNS_AT_ONCE):
             page = rows[start : start + _TURNS_AT_ONCE]
-            for state in await asyncio.gather(*(self._store.replay(RunKey(*row)) for row in page)):
-                yield state
+            for state in await asyncio.gather(*(self._unless_erased(RunKey(*row)) for row in page)):
+                if state:
+                    yield state
+
+    async def _unless_erased(self, key: RunKey) -> RunState | None:
+        try:
+            return await self._store.replay(key)
+        except Erased:
+            return None
 
 
 class Store:
@@ -146,15 +152,14 @@ class Store:
         return await self.log.read(Entity(RUN_EVENTS, *key), after=after, limit=limit)
 
     async def replay(self, key: RunKey) -> RunState:
+        return await replay(key, self._read)
+
+    async def _read(self, key: RunKey) -> Log:
         events = await self.events(key)
+        if any(event.body is None for event in events):
+            raise Erased(f"Run {key.run} has been erased.")
         first = events[0].envelope["payload"]
-        state = RunState(*key, first["app"], first["release"])
-        fold(state, _fact(events[0]))
-        if state.admission.HasField("fork"):
-            inherit(state, await self.replay(RunKey(key.tenant, state.admission.fork.run)))
-        for event in events[1:]:
-            fold(state, _fact(event))
-        return state
+        return Log(first["app"], first["release"], [_fact(event) for event in events])
 
     async def snapshot(self, key: RunKey) -> Snapshot | None:
         row = await self._snapshots.submit(key)

@@ -74,7 +74,9 @@ def event_view(event: Event) -> RunEvent:
 def _show_body(view: RunEvent, code: str, body: bytes) -> None:
     match view.type:
         case facts.QUEUED:
-            view.content.CopyFrom(Admission.FromString(body).input)
+            admission = Admission.FromString(body)
+            view.content.CopyFrom(admission.input)
+            view.name, view.step = admission.fork.run, admission.fork.step
         case facts.SUCCEEDED:
             view.content.MergeFromString(body)
         case facts.MODEL_COMPLETED:

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from surerun_runtime.store import RunKey
+from surerun_runtime.state import RunKey
 
 
 class Waiters:

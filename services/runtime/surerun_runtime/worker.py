@@ -18,8 +18,8 @@ from surerun_runtime import facts
 from surerun_runtime.execution import Execution
 from surerun_runtime.facts import Fact
 from surerun_runtime.ports import World
-from surerun_runtime.state import RunState
-from surerun_runtime.store import RunKey, SqlJournal, Store
+from surerun_runtime.state import RunKey, RunState
+from surerun_runtime.store import SqlJournal, Store
 from surerun_runtime.waiters import Waiters
 
 logger = logging.getLogger(__name__)
@@ -188,12 +188,14 @@ class Worker:
         if retry_at and (seconds := (retry_at - self._world.clock()) / SECOND) < 10:
             asyncio.get_running_loop().call_later(seconds + 0.002, self.nudge)
 
-    async def drain(self) -> None:
+    def start_draining(self) -> None:
         """Lets each run finish the calls it has under way, and hands it over."""
         self._capacity = 0
         for owned in self.owned.values():
             if owned.execution:
                 owned.execution.drain()
+
+    async def drained(self) -> None:
         while tasks := [owned.task for owned in self.owned.values() if owned.task]:
             await asyncio.wait(tasks)
 

@@ -3,6 +3,13 @@ DECLARE
     w record;
     verdicts text[] := '{}';
 BEGIN
+    -- The end of a turn locks the next turn's row, out of the batch's order. So threads are locked before any row.
+    IF writes @? '$[*].thread' THEN
+        PERFORM pg_advisory_xact_lock(hashtext(current_schema() || ' threads'), thread) FROM (
+            SELECT DISTINCT hashtext(tenant || thread) AS thread
+            FROM jsonb_to_recordset(writes) AS (tenant text, thread text) WHERE thread IS NOT NULL ORDER BY 1
+        ) threads;
+    END IF;
     FOR w IN
         SELECT * FROM ROWS FROM (
             jsonb_to_recordset(writes) AS (
