@@ -260,7 +260,7 @@ class ForkRunRequest(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     step: _builtins.int
-    """The first step that is done anew. 1 when unset."""
+    """The first step that is done anew. 1 when unset. An answer is always written anew."""
     release: _builtins.str
     """A release of the same app. The source's when unset; any other needs the scope `apply`."""
     idempotency_key: _builtins.str
@@ -505,7 +505,7 @@ class RunEvent(_message.Message):
     epoch: _builtins.int
     """Rises each time a worker claims the run."""
     name: _builtins.str
-    """The model or the tool."""
+    """The model or the tool. For run.queued of a fork: its source, with the `step` that it was forked at."""
     reason: _builtins.str
     """For run.claimed: `started`, `resumed` after a wait, or `takeover` from a worker that was lost.
     For run.limited, run.stopping and the run's last event: the limit, rule or stop reason.
@@ -698,11 +698,15 @@ class Span(_message.Message):
     id: _builtins.str
     parent_id: _builtins.str
     kind: _builtins.str
-    """run, model, tool, wait or takeover."""
+    """run, model, tool, compensation, approval (of the result), wait, takeover, or one that takes no time: fork,
+    limit, repair or decision.
+    """
     name: _builtins.str
     """The app, the model or the tool."""
     status: _builtins.str
-    """The run's status for the run; otherwise `ok`, `error` or `unknown`."""
+    """The run's status for the run; otherwise `ok`, `error`, `unknown`, or `replayed` for a write that a fork took from
+    its source.
+    """
     duration_ms: _builtins.float
     step: _builtins.int
     attempt: _builtins.int

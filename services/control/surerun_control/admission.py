@@ -1,9 +1,11 @@
 """Admitting runs. A run is acknowledged only once it and its command are committed."""
 
+import asyncio
 import hashlib
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import orjson
 from cachetools import LRUCache
@@ -63,6 +65,7 @@ class Admissions:
         self._pacer = Pacer(_TOLERATED_DELAY_SECONDS)
         log.on_commit = self._pacer.observe
         self._active: LRUCache[tuple[str, str], _Active] = LRUCache(4096)
+        self._threads: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
     async def submit(self, request: SubmitRunRequest, caller: Caller) -> Admitted:
         caller.require_tenant()
@@ -75,7 +78,12 @@ class Admissions:
         key = submissions.label("An idempotency key", request.idempotency_key)
         digest = submissions.digest(caller, principal, request.deadline, thread, value) if key else b""
         seconds = submissions.seconds(request.deadline)
-        return await self._admit(_Application(caller.tenant, request.app, admission, key, digest, value, seconds))
+        application = _Application(caller.tenant, request.app, admission, key, digest, value, seconds)
+        if not thread:
+            return await self._admit(application)
+        # Only one of the submits that ask for a turn's number together gets it, so here they take turns.
+        async with self._threads.setdefault((caller.tenant, admission.turn.thread_key), asyncio.Lock()):
+            return await self._admit(application)
 
     async def fork(self, request: ForkRunRequest, source: Run, caller: Caller) -> Admitted:
         """The fork acts for the source's subject, with the rights of the key that asks for it."""

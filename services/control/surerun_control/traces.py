@@ -15,7 +15,16 @@ from surerun_kernel.telemetry import FinishedSpan, Telemetry
 _STATUSES = enum_names(RunStatus.DESCRIPTOR)
 _ENDINGS = frozenset({"run.succeeded", "run.failed", "run.cancelled"})
 _STEPS = frozenset({"model.completed", "model.failed", "tool.completed", "tool.failed", "tool.unknown"})
-_KNOWN = _ENDINGS | _STEPS | {"run.queued", "run.claimed", "run.waiting", "run.stopping"}
+_MARKS = {
+    "run.limited": "limit",
+    "output.rejected": "repair",
+    "approval.decided": "decision",
+    "tool.resolved": "decision",
+}
+"""Events that take no time, and the kind of span that each becomes."""
+_OWN_STEPS = frozenset({"result.held", "compensation.started"})
+_KNOWN = _ENDINGS | _STEPS | _OWN_STEPS | {*_MARKS, "run.queued", "run.claimed", "run.waiting", "run.stopping"}
+_UNUSUAL_COMMITS = {"duplicate_suppressed": "replayed", "unknown": "unknown"}
 _STEP_FIELDS = ("app", "release", "epoch", "step", "attempt", "code")
 _FIELDS = {
     "run": ("app", "release", "status", "code", "total_input_tokens", "total_output_tokens", "total_cost_usd"),
@@ -39,9 +48,19 @@ def spans(run: Run, events: Sequence[RunEvent], now: int) -> list[Span]:
     root = _run_span(run, known, now)
     found = {root.id: root}
     asked: dict[int, tuple[str, ToolCall]] = {}
+    own: dict[int, RunEvent] = {}
+    latest: dict[int, str] = {}
     for index, event in enumerate(known):
         if event.type in _STEPS:
             span = _step_span(event, _span(run, event.type.partition(".")[0], event, _start(event), _end(event)), asked)
+            if event.step in own:
+                _describe_own_step(span, own[event.step], latest)
+            latest[event.step] = span.id
+        elif event.type in _OWN_STEPS:
+            own[event.step] = event
+            continue
+        elif event.type in _MARKS or (event.type == "run.queued" and event.name):
+            span = _mark(run, event, index)
         elif event.type == "run.waiting":
             span = _span(run, "wait", event, _end(event), _end(known[index + 1]) if index + 1 < len(known) else now)
             span.name = _STATUSES.get(event.status, "")
@@ -53,6 +72,23 @@ def spans(run: Run, events: Sequence[RunEvent], now: int) -> list[Span]:
         span.parent_id = span.parent_id or root.id
         found[span.id] = span
     return list(found.values())
+
+
+def _mark(run: Run, event: RunEvent, index: int) -> Span:
+    """The first event of a fork names its source, and the step from which it goes its own way."""
+    span = _span(run, _MARKS.get(event.type, "fork"), event, _end(event), _end(event))
+    span.id, span.name = span_id(run.id, span.kind, index), event.reason or event.name
+    return span
+
+
+def _describe_own_step(span: Span, opening: RunEvent, latest: dict[int, str]) -> None:
+    """A step that no model asked for. A compensation goes under the write that it undoes."""
+    if opening.type == "result.held":
+        span.kind, span.name = "approval", "result"
+        return
+    span.kind = "compensation"
+    if opening.HasField("content"):
+        span.parent_id = latest.get(from_content(opening.content)["undoes"], "")
 
 
 def _run_span(run: Run, events: list[RunEvent], now: int) -> Span:
@@ -74,6 +110,8 @@ def _run_span(run: Run, events: list[RunEvent], now: int) -> Span:
 
 def _step_span(event: RunEvent, span: Span, asked: dict[int, tuple[str, ToolCall]]) -> Span:
     span.name, span.status = event.name, _outcome(event.type, event.error.code)
+    if event.commit_status in _UNUSUAL_COMMITS and event.type == "tool.completed":
+        span.status = _UNUSUAL_COMMITS[event.commit_status]
     if event.HasField("content"):
         span.output.CopyFrom(event.content)
     if event.HasField("usage"):

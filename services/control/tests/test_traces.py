@@ -279,3 +279,24 @@ asyncio.run(telemetry.close())
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
         finished = run_python(code, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_EXPORTER_OTLP_TIMEOUT="600")
     assert len(finished.stderr.splitlines()) < 10
+
+
+def test_limits_approvals_of_the_result_and_compensations_have_spans_of_their_own_kind():
+    story = [
+        ("run.queued", 0, 1, {}),
+        ("tool.completed", 1, 2, {"step": 2, "attempt": 1, "name": "pay", "commit_status": "committed"}),
+        ("run.limited", None, 3, {"step": 3, "reason": "stall"}),
+        ("result.held", None, 4, {"step": 4}),
+        ("approval.decided", None, 5, {"step": 4, "reason": "denied"}),
+        ("tool.completed", 5, 6, {"step": 4, "attempt": 1, "error": {"code": "approval_denied"}}),
+        ("compensation.started", None, 7, {"step": 5, "name": "refund", "content": {"undoes": 2}}),
+        ("tool.completed", 7, 8, {"step": 5, "attempt": 1, "name": "refund", "commit_status": "committed"}),
+    ]
+    _, write, *others = trace(story)
+    assert [(span["kind"], span["name"]) for span in others] == [
+        ("limit", "stall"),
+        ("decision", "denied"),
+        ("approval", "result"),
+        ("compensation", "refund"),
+    ]
+    assert others[-1]["parent_id"] == write["id"]
