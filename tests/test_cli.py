@@ -165,3 +165,11 @@ def test_the_home_makes_tenants_and_a_tenant_makes_keys(cluster, tenant):
     assert cluster.command("usage", SURERUN_KEY=key["key"]).returncode == 2
     (row,) = (line.split() for line in admin("key", "list").stdout.splitlines() if key["id"] in line)
     assert (row[1:4], row[-1]) == (["ana", "sre", "usage"], "revoked")
+
+
+async def test_a_definition_is_listed_until_it_is_deleted_and_one_in_use_stays(surerun, tenant, backends):
+    await tenant.deploy(model := backends.model("Done."))
+    refused = surerun("definitions", "delete", "Model", model.name)
+    assert (refused.returncode, "refers to this Model" in refused.stderr) == (2, True)
+    await tenant.client.delete("App", "app")
+    assert [each["name"] for each in reported(surerun("definitions", "list", "--json"))["definitions"]] == [model.name]

@@ -122,3 +122,28 @@ def test_a_narrow_terminal_does_not_cut_an_id(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "20")
     print_table(["ID", "APP"], [["run_" + "f" * 40, "support"]], empty="")
     assert f"run_{'f' * 40}  support" in capsys.readouterr().out
+
+
+def test_a_typed_result_is_printed_once_unless_it_differs_from_what_the_model_wrote(capsys):
+    result = {"type": "run.succeeded", "content": {"total": 5}}
+    show({"type": "model.completed", "content": '{"total":5}'}, result)
+    assert json.loads(capsys.readouterr().out) == {"total": 5}
+    show({"type": "model.completed", "content": '{"total":50}'}, result)
+    assert capsys.readouterr() == ('{"total":50}\n{\n  "total": 5\n}\n', "The result:\n")
+
+
+@pytest.mark.parametrize(
+    ("event", "remark"),
+    [
+        ({"type": "run.waiting", "status": "queued"}, ""),
+        ({"type": "run.limited", "reason": "stall", "error": {"message": HOSTILE}}, f"! {SHOWN} The model must answer"),
+        ({"type": "output.rejected", "error": {"message": "No total."}}, "! The answer above does not fit"),
+        ({"type": "approval.requested", "name": "pay", "approval": "apr_1"}, "Step 1 asks for approval"),
+        ({"type": "approval.decided", "reason": "denied"}, "Step 1 was denied."),
+        ({"type": "compensation.started", "name": "refund", "content": {"undoes": 2}}, "→ refund undoes step 2"),
+    ],
+)
+def test_limits_repairs_approvals_and_compensations_are_remarked_on(capsys, event, remark):
+    show(event)
+    out, err = capsys.readouterr()
+    assert (out, bool(err), err[: len(remark)]) == ("", bool(remark), remark)

@@ -83,6 +83,7 @@ class Client:
 
     run = _blocking(AsyncClient.run)
     submit = _blocking(AsyncClient.submit)
+    fork = _blocking(AsyncClient.fork)
     get = _blocking(AsyncClient.get)
     wait = _blocking(AsyncClient.wait)
     watch = _iterating(AsyncClient.watch)
@@ -104,12 +105,14 @@ class Client:
     discover_tools = _blocking(AsyncClient.discover_tools)
     apps = _blocking(AsyncClient.apps)
     definitions = _blocking(AsyncClient.definitions)
+    delete = _blocking(AsyncClient.delete)
     schedules = _blocking(AsyncClient.schedules)
     notifications = _iterating(AsyncClient.notifications)
     releases = _blocking(AsyncClient.releases)
     release = _blocking(AsyncClient.release)
 
     create_tenant = _blocking(AsyncClient.create_tenant)
+    update_tenant = _blocking(AsyncClient.update_tenant)
     tenants = _blocking(AsyncClient.tenants)
     create_key = _blocking(AsyncClient.create_key)
     keys = _blocking(AsyncClient.keys)

@@ -28,6 +28,7 @@ from surerun.v1 import tenants_pb2 as tenants
 from surerun.v1 import usage_pb2 as usage
 
 Deadline = str | float | timedelta
+Principal = str | Mapping[str, Any]
 Definitions = str | os.PathLike[str]
 
 STATUSES = {name: runs.RunStatus.ValueType(n) for n, name in jsonform.enum_names(runs.RunStatus.DESCRIPTOR).items()}
@@ -71,19 +72,29 @@ class AsyncClient(AuditMethods, DecisionMethods, DiscoveryMethods, MemoryMethods
         *,
         idempotency_key: str | None = None,
         deadline: Deadline | None = None,
+        thread: str | None = None,
+        on_behalf_of: Principal | None = None,
         timeout: float | None = None,
     ) -> Run:
         """`submit`, then `wait`. A run that fails is returned, not raised."""
-        submitted = await self.submit(app, input, idempotency_key, deadline)
+        submitted = await self.submit(app, input, idempotency_key, deadline, thread=thread, on_behalf_of=on_behalf_of)
         return await self.wait(submitted.id, timeout)
 
     async def submit(
-        self, app: str, input: Any, idempotency_key: str | None = None, deadline: Deadline | None = None
+        self,
+        app: str,
+        input: Any,
+        idempotency_key: str | None = None,
+        deadline: Deadline | None = None,
+        *,
+        thread: str | None = None,
+        on_behalf_of: Principal | None = None,
     ) -> Record:
         """Starts a run on text or any JSON value, and returns its `id` and `status` once it is durable.
 
         The same `idempotency_key` gives the same run. Without one, a key is made up for this call's own retries.
-        `deadline` is seconds, a `timedelta`, or text such as `5m`.
+        `deadline` is seconds, a `timedelta`, or text such as `5m`. Runs that name one `thread` are the turns of a
+        conversation. `on_behalf_of` is a subject, or a mapping of `subject`, `groups` and `attributes`.
         """
         try:
             content = jsonform.to_content(input)
@@ -94,8 +105,20 @@ class AsyncClient(AuditMethods, DecisionMethods, DiscoveryMethods, MemoryMethods
             input=content,
             idempotency_key=idempotency_key or os.urandom(16).hex(),
             deadline=_duration(deadline),
+            thread=thread or "",
+            on_behalf_of=None if on_behalf_of is None else _principal(on_behalf_of),
         )
         return Record(await self._transport.call(request, runs.SubmitRunResponse))
+
+    async def fork(
+        self, id: str, step: int = 1, *, release: str | None = None, idempotency_key: str | None = None
+    ) -> Record:
+        """Starts a run that has the history of an ended one before `step`, and repeats none of its writes."""
+        if not 1 <= step < 2**32:
+            raise Invalid("`step` is the number of one of the run's steps, from 1.")
+        key = idempotency_key or os.urandom(16).hex()
+        request = runs.ForkRunRequest(id=id, step=step, release=release or "", idempotency_key=key)
+        return Record(await self._transport.call(request, runs.ForkRunResponse))
 
     async def get(self, id: str, wait: float = 0) -> Run:
         """The run as it is now, or after up to `wait` seconds if it has neither ended nor come to wait on a person."""
@@ -126,17 +149,17 @@ class AsyncClient(AuditMethods, DecisionMethods, DiscoveryMethods, MemoryMethods
                 yield Record(event)
 
     async def cancel(self, id: str) -> Run:
-        """Asks the run to stop. A run that has ended stays as it is, and no effect is undone."""
+        """Asks the run to stop. A run that has ended stays as it is. Only a tool's `compensate` undoes a write."""
         return Run((await self._transport.call(runs.CancelRunRequest(id=id), runs.CancelRunResponse)).run)
 
     async def runs(
-        self, app: str | None = None, status: str | None = None, limit: int | None = None
+        self, app: str | None = None, status: str | None = None, limit: int | None = None, *, thread: str | None = None
     ) -> AsyncGenerator[Run]:
         """Newest first, without outputs. The list may lag by a moment; `get` never does."""
         if status is not None and status not in STATUSES:
             raise Invalid(f"`{status}` is not a run status. Use one of: {', '.join(STATUSES)}.")
         request = runs.ListRunsRequest(
-            app=app or "", status=STATUSES[status] if status else runs.RUN_STATUS_UNSPECIFIED
+            app=app or "", thread=thread or "", status=STATUSES[status] if status else runs.RUN_STATUS_UNSPECIFIED
         )
         left = math.inf if limit is None else limit
         while left > 0:
@@ -187,6 +210,11 @@ class AsyncClient(AuditMethods, DecisionMethods, DiscoveryMethods, MemoryMethods
         response = await self._transport.call(request, definitions.ListDefinitionsResponse)
         return list(map(Record, response.definitions))
 
+    async def delete(self, kind: str, name: str) -> None:
+        """Deletes a definition that no other refers to. Releases, and runs in flight, are not affected."""
+        request = definitions.DeleteDefinitionRequest(kind=kind, name=name)
+        await self._transport.call_once(request, definitions.DeleteDefinitionResponse)
+
     async def schedules(self) -> list[Record]:
         response = await self._transport.call(schedules.ListSchedulesRequest(), schedules.ListSchedulesResponse)
         return list(map(Record, response.schedules))
@@ -217,6 +245,13 @@ class AsyncClient(AuditMethods, DecisionMethods, DiscoveryMethods, MemoryMethods
         request = tenants.CreateTenantRequest(name=name)
         return Record(await self._transport.call_once(request, tenants.CreateTenantResponse))
 
+    async def update_tenant(self, name: str, *, max_concurrent_runs: int) -> Record:
+        """Sets how many of the tenant's runs may be under way at once. 0 is the runtime's default."""
+        if not 0 <= max_concurrent_runs < 2**32:
+            raise Invalid("`max_concurrent_runs` is a number of runs, or 0 for the default.")
+        request = tenants.UpdateTenantRequest(name=name, max_concurrent_runs=max_concurrent_runs)
+        return Record((await self._transport.call(request, tenants.UpdateTenantResponse)).tenant)
+
     async def tenants(self) -> list[Record]:
         response = await self._transport.call(tenants.ListTenantsRequest(), tenants.ListTenantsResponse)
         return list(map(Record, response.tenants))
@@ -239,6 +274,13 @@ def _duration(deadline: Deadline | None) -> str:
     if deadline is None or isinstance(deadline, str):
         return deadline or ""
     return f"{deadline.total_seconds() if isinstance(deadline, timedelta) else deadline:.3f}s"
+
+
+def _principal(given: Principal) -> runs.Principal:
+    try:
+        return jsonform.from_json({"subject": given} if isinstance(given, str) else dict(given), runs.Principal)
+    except ValueError as error:
+        raise Invalid(f"`on_behalf_of`: {error}") from None
 
 
 def _names(names: Iterable[str]) -> Iterable[str]:

@@ -23,9 +23,10 @@ SECTIONS: dict[str, dict[str, Entry]] = {
     "Apps and runs": {
         "apply": Entry("apply", "Create or update models, tools, budgets and apps."),
         "run": Entry("run", "Run an app and stream its answer."),
-        "runs": Entry("runs", "List, show, trace, watch and cancel runs."),
+        "runs": Entry("runs", "List, show, trace, watch, fork and cancel runs."),
         "apps": Entry("apps", "List apps."),
         "tools": Entry("tools", "List and import tools, and serve Python functions."),
+        "definitions": Entry("definitions", "List and delete definitions."),
         "releases": Entry("releases", "List and show the immutable releases of apps."),
         "schedules": Entry("schedules", "Show when schedules tick, and what they started."),
         "notifications": Entry("notifications", "Show the webhooks that apps sent, and failures."),
@@ -38,7 +39,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "denials": Entry("effects", "List the calls that were not authorized, and why."),
     },
     "Access": {
-        "tenant": Entry("tenant", "Create and list tenants."),
+        "tenant": Entry("tenant", "Create, update and list tenants."),
         "key": Entry("key", "Create, list and revoke API keys."),
         "audit": Entry("audit", "See who changed what, and verify the logs."),
     },

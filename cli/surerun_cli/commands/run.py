@@ -3,13 +3,16 @@ from contextlib import contextmanager
 
 import click
 
-from surerun import Client, Denied, Invalid, Run, Unavailable, jsonform
+from surerun import Client, Denied, Invalid, Record, Run, Unavailable, jsonform
+from surerun.client import Principal
 from surerun.records import WAITING_ON_A_PERSON
 from surerun_cli.commands.conventions import connect, json_option, read_stdin
 from surerun_cli.render import LiveRun, text
 from surerun_cli.render.output import print_json, remark, say
 
 _INTERRUPTED = 130
+
+detach_option = click.option("--detach", is_flag=True, help="Print the run's id once it is durable, and return.")
 
 
 @click.command()
@@ -18,7 +21,13 @@ _INTERRUPTED = 130
 @click.option("--input-json", is_flag=True, help="INPUT is a JSON value, and not text.")
 @click.option("--idempotency-key", metavar="KEY", help="The same key and input give the same run.")
 @click.option("--deadline", metavar="DURATION", help="How long the run may take, such as 90s or 5m.")
-@click.option("--detach", is_flag=True, help="Print the run's id once it is durable, and return.")
+@click.option("--thread", metavar="NAME", help="Make the run the next turn of this conversation.")
+@click.option(
+    "--on-behalf-of",
+    metavar="WHO",
+    help='Act for a subject, or for JSON such as {"subject": "ana", "groups": ["gold"]}. Needs the scope delegate.',
+)
+@detach_option
 @json_option
 def run(
     app: str,
@@ -26,6 +35,8 @@ def run(
     input_json: bool,
     idempotency_key: str | None,
     deadline: str | None,
+    thread: str | None,
+    on_behalf_of: str | None,
     detach: bool,
     as_json: bool,
 ) -> None:
@@ -40,7 +51,19 @@ def run(
     except ValueError as error:
         raise Invalid(f"INPUT: {error}. Without --input-json it is sent as text.") from None
     client = connect()
-    submitted = client.submit(app, value, idempotency_key, deadline)
+    submitted = client.submit(app, value, idempotency_key, deadline, thread=thread, on_behalf_of=_who(on_behalf_of))
+    follow(client, submitted, detach=detach, as_json=as_json)
+
+
+def _who(given: str | None) -> Principal | None:
+    try:
+        return dict(jsonform.loads(given)) if given and given.lstrip().startswith("{") else given
+    except ValueError as error:
+        raise Invalid(f"--on-behalf-of: {error}.") from None
+
+
+def follow(client: Client, submitted: Record, *, detach: bool, as_json: bool) -> None:
+    """Reports on a run that has just been started."""
     if detach and as_json:
         print_json(submitted.to_json())
     elif detach:

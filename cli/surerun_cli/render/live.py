@@ -2,13 +2,13 @@
 
 import click
 
-from surerun import Record, Run
+from surerun import Record, Run, jsonform
+from surerun.records import WAITING_ON_A_PERSON
 from surerun_cli.render import text
 from surerun_cli.render.output import remark, say
 
 _CUT_SHORT = {
     "max_output_tokens": "The answer was cut off at the app's `limits.max_output_tokens`.",
-    "step_limit": "The model had to answer early, because the run reached the app's `limits.steps`.",
     "refusal": "The model refused to answer.",
 }
 
@@ -23,6 +23,7 @@ class LiveRun:
         self._last_turn = ""
         self._last_trouble = ""
         self._line_open = False
+        self._held_step = 0
 
     def show(self, event: Record) -> None:
         match event.type:
@@ -36,17 +37,30 @@ class LiveRun:
             case "run.claimed" if event.reason == "takeover":
                 self._supersede()
                 self.note("! The run's worker was lost, and another goes on from the last durable step.", "magenta")
+            case "result.held":
+                self._held_step = event.step
+            case "tool.completed" if event.step == self._held_step and not event.error:
+                self.note("The result is approved.")
+            case "tool.completed" if event.commit_status == "duplicate_suppressed":
+                result = text.excerpt(event.content or text.problem(event.error))
+                self.note(f"← {event.name} {result} (replayed from the source run; the write was not made again)")
             case "tool.completed" if not event.error:
                 self.note(f"← {event.name} {text.excerpt(event.content or '')} ({_took(event)})")
             case "tool.completed" | "tool.failed" | "tool.unknown":
                 self._trouble(event)
-            case "approval.requested":
-                self.note(f"Step {event.step} asks for approval: `surerun approvals show {event.approval}`.")
-            case "run.waiting" if event.status != "retry_wait":
-                self.note(f"The run waits for a person ({event.status}).", "yellow")
-            case "run.succeeded" if event.content not in (None, self._last_turn):
-                self._end_line()
+            case "run.succeeded" if not self._was_shown(event.content):
+                if self._last_turn:
+                    self.note("The result:")
                 say(text.content(event.content, indent=2))
+            case _ if remarked := _remark_on(event):
+                self.note(remarked, "yellow")
+
+    def _was_shown(self, result: object) -> bool:
+        """A typed result is printed once, so that standard output can be parsed."""
+        try:
+            return result in (None, self._last_turn) or result == jsonform.loads(self._last_turn)
+        except ValueError:
+            return False
 
     def finish(self, run: Run) -> None:
         if run.error and text.problem(run.error) != self._last_trouble:
@@ -97,6 +111,26 @@ class LiveRun:
     def _end_line(self) -> None:
         if self._line_open:
             self._write("\n")
+
+
+def _remark_on(event: Record) -> str:
+    why = text.excerpt(event.error.message, 500) if event.error else ""
+    match event.type:
+        case "run.queued" if event.name:
+            return f"This is a fork of {event.name}, from step {event.step}."
+        case "run.waiting" if event.status in WAITING_ON_A_PERSON:
+            return f"The run waits for a person ({event.status})."
+        case "run.limited":
+            return f"! {why} The model must answer now, without tools ({event.reason})."
+        case "output.rejected":
+            return f"! The answer above does not fit the output schema, and is superseded. {why}"
+        case "approval.requested":
+            return f"Step {event.step} asks for approval: `surerun approvals show {event.approval}`."
+        case "approval.decided" | "tool.resolved":
+            return f"Step {event.step} was {event.reason}."
+        case "compensation.started" if event.content:
+            return f"→ {event.name} undoes step {event.content['undoes']}"
+    return ""
 
 
 def _took(event: Record) -> str:

@@ -13,6 +13,7 @@ from surerun_cli.render.output import console, status, styled
 
 _INDENT = 4
 _PIPE_WIDTH = 120
+_STEPS = ("model", "tool", "compensation", "approval")
 
 
 def print_trace(trace: Record, *, full: bool = False) -> None:
@@ -38,7 +39,7 @@ def print_trace(trace: Record, *, full: bool = False) -> None:
 
 
 def _title(span: Record) -> Text:
-    words = [styled(str(span.step), "dim")] if span.step and span.kind in ("model", "tool") else []
+    words = [styled(str(span.step), "dim")] if span.step and span.kind in _STEPS else []
     words.append(styled(span.kind, "bold magenta" if span.kind == "takeover" else ""))
     if span.name:
         words.append(styled(text.excerpt(span.name, 64), "bold"))
@@ -59,6 +60,8 @@ def _figures(span: Record, run: Record) -> tuple[str, ...]:
 def _details(span: Record, full: bool) -> Iterator[Table]:
     if span.kind == "takeover":
         yield _marked("!", "The worker was lost, and another went on from the last durable step.", "magenta")
+    elif span.kind == "fork":
+        yield _marked("!", f"What came before step {span.step} is in that run's trace.", "dim")
     for mark, value in (("→", span.input), ("←", span.output)):
         if value is not None and value != "":
             yield _marked(mark, text.content(value) if full else text.excerpt(value, 300), "dim", one_line=not full)
