@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -97,6 +98,14 @@ class LocalCluster:
             victim.kill()
         await eventually(lambda: not any(victim.is_running() for victim in victims), f"{', '.join(names)} to die")
 
+    async def terminate(self, *names: str) -> None:
+        """SIGTERM. Returns once the processes take no more connections; they may still be draining."""
+        victims = {name: self._process(name) for name in names}
+        for victim in victims.values():
+            victim.terminate()
+        for name, victim in victims.items():
+            await eventually(partial(_has_stopped_listening, victim), f"{name} to stop listening")
+
     async def pause(self, *names: str) -> None:
         self._signal_families(names, signal.SIGSTOP)
         await eventually(
@@ -151,3 +160,10 @@ class LocalCluster:
             for child in leader.children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
                     child.send_signal(number)
+
+
+def _has_stopped_listening(process: psutil.Process) -> bool:
+    try:
+        return all(connection.status != psutil.CONN_LISTEN for connection in process.net_connections())
+    except psutil.NoSuchProcess:
+        return True
