@@ -323,3 +323,15 @@ def test_an_oversized_result_is_cut_until_the_provider_takes_it_and_the_size_is_
 def test_an_oversized_input_is_not_retried_for_ever(sim):
     sim.model = picky(3000)
     assert (sim.ending(sim.run("x" * 5000)), len(sim.asked)) == (("failed", "context_too_long"), 1)
+
+
+def test_a_write_that_is_slow_to_reach_the_gateway_is_not_made_once_its_run_is_cancelled(sim):
+    sim.script([PAY])
+    run = sim.submit()
+    sim.settle(until=lambda: sim.operations)
+    on_its_way = sim.gates.pop()
+    sim.cancel(run)
+    sim.settle()
+    sim.gates.append(on_its_way)
+    sim.settle()
+    assert (sim.ending(run), sim.made()) == (("cancelled", "cancelled"), [])

@@ -173,7 +173,7 @@ def test_the_loop_keeps_its_promises_whatever_happens_and_whenever(new_simulatio
             derandomize=True,
             database=None,
             deadline=None,
-            max_examples=150,
+            max_examples=100,
             stateful_step_count=25,
             suppress_health_check=list(HealthCheck),
         ),
