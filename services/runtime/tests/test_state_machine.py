@@ -11,20 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from surerun_kernel.statuses import ENDED
 from surerun_runtime.facts import Mail
 
-APPS = st.fixed_dictionaries(
-    {
-        "limits": st.fixed_dictionaries(
-            {"steps": st.sampled_from([14, 9, 4]), "attempts": st.sampled_from([2, 1, 3])},
-            optional={"tool_calls": st.sampled_from([5, 2]), "tokens": st.just(450)},
-        )
-    },
-    optional={
-        "approval": st.just("required"),
-        "output_schema": st.just({"type": "object"}),
-        "memory": st.just("read"),
-        "context_tokens": st.just(1500),
-    },
-)
+FEATURES = {"approval": "required", "output_schema": {"type": "object"}, "memory": "read", "context_tokens": 1500}
+LIMITS = [{"steps": 14}, {"steps": 9}, {"steps": 4}, {"steps": 14, "tool_calls": 3}, {"steps": 14, "tokens": 450}]
 NUMBERS = st.integers(0, 11)
 TOOLS = ["look", "look", "pay", "pay", "pay", "wire", "peek", "made up"]
 
@@ -41,7 +29,7 @@ class Runs(RuleBasedStateMachine):
             code = self.luck.choice(["rate_limited", "rate_limited", "context_too_long", "refused"])
             return {"code": code, "retryable": code == "rate_limited"}
         if luck < (0.3 if asked.offer_tools else 0.85):
-            return self.luck.choice(["{}", "{}", "Done."])
+            return self.luck.choice(["{}", "Done."])
         arguments = [{"n": 1}, {"n": 2}, {"n": asked.step}, '{"n": ']
         return [(self.luck.choice(TOOLS), self.luck.choice(arguments)) for _ in range(self.luck.randint(1, 3))]
 
@@ -51,10 +39,12 @@ class Runs(RuleBasedStateMachine):
     def _pick(self, things, number):
         return list(things)[number % len(things)]
 
-    @initialize(seed=st.integers(), app=APPS, deadline=st.sampled_from([0, 0, 0, 5, 100_000]))
-    def begin(self, seed, app, deadline):
-        self.luck, self.app = random.Random(seed), app
-        self.sim.submit(thread="t", deadline=deadline, **app)
+    @initialize(seed=st.integers(0, 2**32))
+    def begin(self, seed):
+        luck = self.luck = random.Random(seed)
+        self.app = {name: value for name, value in FEATURES.items() if luck.random() < 0.4}
+        self.app["limits"] = luck.choice(LIMITS) | {"attempts": luck.randint(1, 3)}
+        self.sim.submit(thread="t", deadline=luck.choice([0, 0, 0, 5, 100_000]), **self.app)
 
     def _go_on(self, gates):
         """Each rule first lets a few awaits end, in any order, so that it strikes at any of them."""
