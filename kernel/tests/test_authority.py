@@ -40,6 +40,9 @@ class Control:
             raise NotFound("No such release.")
         return GetManifestResponse(manifest=MANIFEST.encode())
 
+    async def get_keys(self, request):
+        raise NotFound("No such tenant.")
+
     async def _hear(self, request):
         self.asked.append(request)
         await self.answering.wait()
