@@ -54,7 +54,7 @@ async def test_an_app_is_registered_run_and_read(http, client, backends):
         "next_step": 4,
         "output": "Opened a ticket.",
         "error": None,
-        "usage": {"input_tokens": 20, "output_tokens": 10, "cost_usd": "0.012"},
+        "usage": {"input_tokens": 20, "output_tokens": 10, "cost_usd": "0.012", "pending_usd": "0"},
     }
     assert model.requests[0].body["messages"][0] == {"role": "system", "content": "You handle billing."}
     assert json.loads(model.requests[0].input) == {"account": "a1"}

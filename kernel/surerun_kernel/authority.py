@@ -53,6 +53,12 @@ class RemoteAuthority:
             questions += 1
             await self._asking.join(tenant, lambda: self._ask(tenant))
 
+    async def newest(self, tenant: str) -> TenantView:
+        """Asked for after this call began, for a caller that may have just added something."""
+        for _ in range(2 if tenant in self._asking else 1):
+            await self._asking.join(tenant, lambda: self._ask(tenant))
+        return self._answers[tenant].view
+
     async def _ask(self, tenant: str) -> None:
         stale_at, known = time.monotonic() + FRESH_SECONDS, self._answers.get(tenant)
         request = GetTenantRequest(tenant=tenant, known_version=known.version if known else 0)

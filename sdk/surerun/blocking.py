@@ -90,7 +90,12 @@ class Client:
     cancel = _blocking(AsyncClient.cancel)
     runs = _iterating(AsyncClient.runs)
     trace = _blocking(AsyncClient.trace)
+
     usage = _blocking(AsyncClient.usage)
+    usage_report = _blocking(AsyncClient.usage_report)
+    pending_charges = _iterating(AsyncClient.pending_charges)
+    reconcile = _blocking(AsyncClient.reconcile)
+    set_operator_budget = _blocking(AsyncClient.set_operator_budget)
 
     approvals = _iterating(AsyncClient.approvals)
     approval = _blocking(AsyncClient.approval)

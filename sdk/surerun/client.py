@@ -19,13 +19,13 @@ from surerun.discovery import DiscoveryMethods
 from surerun.errors import Invalid, Timeout
 from surerun.memories import MemoryMethods
 from surerun.records import Record, Run
+from surerun.spending import UsageMethods
 from surerun.transport import Transport
 from surerun.v1 import definitions_pb2 as definitions
 from surerun.v1 import notifications_pb2 as notifications
 from surerun.v1 import runs_pb2 as runs
 from surerun.v1 import schedules_pb2 as schedules
 from surerun.v1 import tenants_pb2 as tenants
-from surerun.v1 import usage_pb2 as usage
 
 Deadline = str | float | timedelta
 Principal = str | Mapping[str, Any]
@@ -37,7 +37,7 @@ _POLL_SECONDS = 10
 _PAGE = 200
 
 
-class AsyncClient(AuditMethods, DecisionMethods, DiscoveryMethods, MemoryMethods):
+class AsyncClient(AuditMethods, DecisionMethods, DiscoveryMethods, MemoryMethods, UsageMethods):
     """Connects on first use, to `url` with `key`, else `SURERUN_URL` and `SURERUN_KEY`, else the stack in `home`.
 
     Calls that are safe to repeat ride out an outage of up to `patience` seconds, and then raise `Unavailable`.
@@ -175,10 +175,6 @@ class AsyncClient(AuditMethods, DecisionMethods, DiscoveryMethods, MemoryMethods
     async def trace(self, id: str) -> Record:
         """The run so far as `spans`, parents first."""
         return Record(await self._transport.call(runs.GetTraceRequest(id=id), runs.GetTraceResponse))
-
-    async def usage(self) -> Record:
-        """What the tenant has spent, and its `budgets`."""
-        return Record(await self._transport.call(usage.GetUsageRequest(), usage.GetUsageResponse))
 
     # Definitions
 

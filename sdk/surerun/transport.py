@@ -41,15 +41,19 @@ class _Channel:
             if address.tls
             else grpc.aio.insecure_channel(address.authority, options)
         )
-        self._methods: dict[type[Message], tuple[Any, grpc.aio.Metadata]] = {}
+        self._methods: dict[type[Message], tuple[Any, str]] = {}
+        self._as_tenant, self._as_operator = (
+            grpc.aio.Metadata(("authorization", f"Bearer {key}")) for key in (connection.key, connection.operator_key)
+        )
 
     def start(self, request: Message, response_type: type[Message], timeout: float | None) -> Any:
         if type(request) not in self._methods:
             self._methods[type(request)] = self._bind(type(request), response_type)
-        method, metadata = self._methods[type(request)]
+        method, service = self._methods[type(request)]
+        metadata = self._as_operator if _is_for_the_operator(service, request) else self._as_tenant
         return method(request, metadata=metadata, timeout=timeout)
 
-    def _bind(self, request_type: type[Message], response_type: type[Message]) -> tuple[Any, grpc.aio.Metadata]:
+    def _bind(self, request_type: type[Message], response_type: type[Message]) -> tuple[Any, str]:
         """A request's type identifies its method: `buf lint` lets no two methods share one."""
         wanted: Any = request_type.DESCRIPTOR
         service, method = next(
@@ -59,11 +63,16 @@ class _Channel:
             if method.input_type is wanted
         )
         bind: Any = self.grpc.unary_stream if method.server_streaming else self.grpc.unary_unary
-        key = self.connection.operator_key if service.name in _OPERATOR_SERVICES else self.connection.key
         return (
             bind(f"/{service.full_name}/{method.name}", request_type.SerializeToString, response_type.FromString),
-            grpc.aio.Metadata(("authorization", f"Bearer {key}")),
+            service.name,
         )
+
+
+def _is_for_the_operator(service: str, request: Any) -> bool:
+    if service == "UsageService":
+        return bool(request.tenant) or "tenant" in getattr(request, "by", "")
+    return service in _OPERATOR_SERVICES
 
 
 class Transport:

@@ -57,7 +57,9 @@ def tokens(usage: Record | None) -> str:
 
 
 def cost(usage: Record | None) -> str:
-    return money(usage.cost_usd) if usage else ""
+    if usage is None:
+        return ""
+    return money(usage.cost_usd) + (f" + up to {money(usage.pending_usd)} pending" if usage.pending_usd else "")
 
 
 def problem(error: Record | None) -> str:

@@ -24,53 +24,47 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"surerun_internal/v1/gateways.proto\x12\x13surerun_internal.v1\"~\n\x06Origin\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\r\x12\x0f\n\x07release\x18\x04 \x01(\t\x12\x0e\n\x06key_id\x18\x05 \x01(\t\x12\x0f\n\x07subject\x18\x06 \x01(\t\x12\x16\n\x0etenant_version\x18\x07 \x01(\x04\"X\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\tretryable\x18\x03 \x01(\x08\x12\x1b\n\x13retry_after_seconds\x18\x04 \x01(\x01\"\x84\x01\n\x0f\x43ompleteRequest\x12+\n\x06origin\x18\x01 \x01(\x0b\x32\x1b.surerun_internal.v1.Origin\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x10\n\x08messages\x18\x04 \x01(\x0c\x12\x13\n\x0boffer_tools\x18\x05 \x01(\x08\"\xcb\x01\n\x10\x43ompleteResponse\x12\r\n\x05\x64\x65lta\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\x0c\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12\x14\n\x0cinput_tokens\x18\x04 \x01(\r\x12\x15\n\routput_tokens\x18\x05 \x01(\r\x12\x10\n\x08\x63ost_usd\x18\x06 \x01(\t\x12-\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32\x1c.surerun_internal.v1.Failure\x12\x12\n\nstarted_at\x18\x08 \x01(\x03\"3\n\x12GetAccountsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"E\n\x13GetAccountsResponse\x12.\n\x08\x61\x63\x63ounts\x18\x01 \x03(\x0b\x32\x1c.surerun_internal.v1.Account\"G\n\x07\x41\x63\x63ount\x12\x11\n\tspent_usd\x18\x01 \x01(\t\x12\x13\n\x0bpending_usd\x18\x02 \x01(\t\x12\x14\n\x0creserved_usd\x18\x03 \x01(\t\"\xa1\x02\n\rInvokeRequest\x12+\n\x06origin\x18\x01 \x01(\x0b\x32\x1b.surerun_internal.v1.Origin\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x0c\n\x04tool\x18\x04 \x01(\t\x12\x11\n\targuments\x18\x05 \x01(\t\x12\x0f\n\x07\x63losing\x18\x06 \x01(\x08\x12/\n\x08identity\x18\x07 \x01(\x0b\x32\x1d.surerun_internal.v1.Identity\x12\x0e\n\x06thread\x18\x08 \x01(\t\x12\x17\n\x0f\x61pproval_reason\x18\t \x01(\t\x12\x0f\n\x07publish\x18\n \x01(\x08\x12\'\n\x04undo\x18\x0b \x01(\x0b\x32\x19.surerun_internal.v1.Undo\"^\n\x08Identity\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06groups\x18\x02 \x03(\t\x12\x12\n\nattributes\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12\x0e\n\x06scopes\x18\x05 \x03(\t\"\x14\n\x04Undo\x12\x0c\n\x04step\x18\x01 \x01(\r\"1\n\x0fPendingApproval\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nexpires_at\x18\x02 \x01(\x03\"\xd5\x01\n\x0eInvokeResponse\x12\x0e\n\x06result\x18\x01 \x01(\t\x12-\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x1c.surerun_internal.v1.Failure\x12\x38\n\rcommit_status\x18\x03 \x01(\x0e\x32!.surerun_internal.v1.CommitStatus\x12\x36\n\x08\x61pproval\x18\x04 \x01(\x0b\x32$.surerun_internal.v1.PendingApproval\x12\x12\n\nstarted_at\x18\x05 \x01(\x03\"?\n\x11RaiseFenceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\r\"\x14\n\x12RaiseFenceResponse\"8\n\x16StoreCredentialRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\"%\n\x17StoreCredentialResponse\x12\n\n\x02id\x18\x01 \x01(\t*\xa5\x01\n\x0c\x43ommitStatus\x12\x1d\n\x19\x43OMMIT_STATUS_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x43OMMIT_STATUS_NOT_STARTED\x10\x01\x12\x1f\n\x1b\x43OMMIT_STATUS_NOT_COMMITTED\x10\x02\x12\x1b\n\x17\x43OMMIT_STATUS_COMMITTED\x10\x03\x12\x19\n\x15\x43OMMIT_STATUS_UNKNOWN\x10\x04\x32\xd2\x01\n\x13ModelGatewayService\x12Y\n\x08\x43omplete\x12$.surerun_internal.v1.CompleteRequest\x1a%.surerun_internal.v1.CompleteResponse0\x01\x12`\n\x0bGetAccounts\x12\'.surerun_internal.v1.GetAccountsRequest\x1a(.surerun_internal.v1.GetAccountsResponse2g\n\x12ToolGatewayService\x12Q\n\x06Invoke\x12\".surerun_internal.v1.InvokeRequest\x1a#.surerun_internal.v1.InvokeResponse2m\n\x0c\x46\x65nceService\x12]\n\nRaiseFence\x12&.surerun_internal.v1.RaiseFenceRequest\x1a\'.surerun_internal.v1.RaiseFenceResponse2\x81\x01\n\x11\x43redentialService\x12l\n\x0fStoreCredential\x12+.surerun_internal.v1.StoreCredentialRequest\x1a,.surerun_internal.v1.StoreCredentialResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"surerun_internal/v1/gateways.proto\x12\x13surerun_internal.v1\"~\n\x06Origin\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\r\x12\x0f\n\x07release\x18\x04 \x01(\t\x12\x0e\n\x06key_id\x18\x05 \x01(\t\x12\x0f\n\x07subject\x18\x06 \x01(\t\x12\x16\n\x0etenant_version\x18\x07 \x01(\x04\"X\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\tretryable\x18\x03 \x01(\x08\x12\x1b\n\x13retry_after_seconds\x18\x04 \x01(\x01\"\xad\x01\n\x0f\x43ompleteRequest\x12+\n\x06origin\x18\x01 \x01(\x0b\x32\x1b.surerun_internal.v1.Origin\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x10\n\x08messages\x18\x04 \x01(\x0c\x12\x13\n\x0boffer_tools\x18\x05 \x01(\x08\x12\x10\n\x08\x64\x65\x61\x64line\x18\x06 \x01(\x03\x12\x15\n\rfailed_models\x18\x07 \x03(\t\"\x83\x02\n\x10\x43ompleteResponse\x12\r\n\x05\x64\x65lta\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\x0c\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12\x14\n\x0cinput_tokens\x18\x04 \x01(\r\x12\x15\n\routput_tokens\x18\x05 \x01(\r\x12\x10\n\x08\x63ost_usd\x18\x06 \x01(\t\x12-\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32\x1c.surerun_internal.v1.Failure\x12\x12\n\nstarted_at\x18\x08 \x01(\x03\x12\r\n\x05model\x18\t \x01(\t\x12\x13\n\x0bpending_usd\x18\n \x01(\t\x12\x12\n\nfalls_back\x18\x0b \x01(\x08\"\xa1\x02\n\rInvokeRequest\x12+\n\x06origin\x18\x01 \x01(\x0b\x32\x1b.surerun_internal.v1.Origin\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x0c\n\x04tool\x18\x04 \x01(\t\x12\x11\n\targuments\x18\x05 \x01(\t\x12\x0f\n\x07\x63losing\x18\x06 \x01(\x08\x12/\n\x08identity\x18\x07 \x01(\x0b\x32\x1d.surerun_internal.v1.Identity\x12\x0e\n\x06thread\x18\x08 \x01(\t\x12\x17\n\x0f\x61pproval_reason\x18\t \x01(\t\x12\x0f\n\x07publish\x18\n \x01(\x08\x12\'\n\x04undo\x18\x0b \x01(\x0b\x32\x19.surerun_internal.v1.Undo\"^\n\x08Identity\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06groups\x18\x02 \x03(\t\x12\x12\n\nattributes\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12\x0e\n\x06scopes\x18\x05 \x03(\t\"\x14\n\x04Undo\x12\x0c\n\x04step\x18\x01 \x01(\r\"1\n\x0fPendingApproval\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nexpires_at\x18\x02 \x01(\x03\"\xd5\x01\n\x0eInvokeResponse\x12\x0e\n\x06result\x18\x01 \x01(\t\x12-\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x1c.surerun_internal.v1.Failure\x12\x38\n\rcommit_status\x18\x03 \x01(\x0e\x32!.surerun_internal.v1.CommitStatus\x12\x36\n\x08\x61pproval\x18\x04 \x01(\x0b\x32$.surerun_internal.v1.PendingApproval\x12\x12\n\nstarted_at\x18\x05 \x01(\x03\"?\n\x11RaiseFenceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\r\"\x14\n\x12RaiseFenceResponse\"8\n\x16StoreCredentialRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\"%\n\x17StoreCredentialResponse\x12\n\n\x02id\x18\x01 \x01(\t*\xa5\x01\n\x0c\x43ommitStatus\x12\x1d\n\x19\x43OMMIT_STATUS_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x43OMMIT_STATUS_NOT_STARTED\x10\x01\x12\x1f\n\x1b\x43OMMIT_STATUS_NOT_COMMITTED\x10\x02\x12\x1b\n\x17\x43OMMIT_STATUS_COMMITTED\x10\x03\x12\x19\n\x15\x43OMMIT_STATUS_UNKNOWN\x10\x04\x32p\n\x13ModelGatewayService\x12Y\n\x08\x43omplete\x12$.surerun_internal.v1.CompleteRequest\x1a%.surerun_internal.v1.CompleteResponse0\x01\x32g\n\x12ToolGatewayService\x12Q\n\x06Invoke\x12\".surerun_internal.v1.InvokeRequest\x1a#.surerun_internal.v1.InvokeResponse2m\n\x0c\x46\x65nceService\x12]\n\nRaiseFence\x12&.surerun_internal.v1.RaiseFenceRequest\x1a\'.surerun_internal.v1.RaiseFenceResponse2\x81\x01\n\x11\x43redentialService\x12l\n\x0fStoreCredential\x12+.surerun_internal.v1.StoreCredentialRequest\x1a,.surerun_internal.v1.StoreCredentialResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'surerun_internal.v1.gateways_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_COMMITSTATUS']._serialized_start=1677
-  _globals['_COMMITSTATUS']._serialized_end=1842
+  _globals['_COMMITSTATUS']._serialized_start=1577
+  _globals['_COMMITSTATUS']._serialized_end=1742
   _globals['_ORIGIN']._serialized_start=59
   _globals['_ORIGIN']._serialized_end=185
   _globals['_FAILURE']._serialized_start=187
   _globals['_FAILURE']._serialized_end=275
   _globals['_COMPLETEREQUEST']._serialized_start=278
-  _globals['_COMPLETEREQUEST']._serialized_end=410
-  _globals['_COMPLETERESPONSE']._serialized_start=413
-  _globals['_COMPLETERESPONSE']._serialized_end=616
-  _globals['_GETACCOUNTSREQUEST']._serialized_start=618
-  _globals['_GETACCOUNTSREQUEST']._serialized_end=669
-  _globals['_GETACCOUNTSRESPONSE']._serialized_start=671
-  _globals['_GETACCOUNTSRESPONSE']._serialized_end=740
-  _globals['_ACCOUNT']._serialized_start=742
-  _globals['_ACCOUNT']._serialized_end=813
-  _globals['_INVOKEREQUEST']._serialized_start=816
-  _globals['_INVOKEREQUEST']._serialized_end=1105
-  _globals['_IDENTITY']._serialized_start=1107
-  _globals['_IDENTITY']._serialized_end=1201
-  _globals['_UNDO']._serialized_start=1203
-  _globals['_UNDO']._serialized_end=1223
-  _globals['_PENDINGAPPROVAL']._serialized_start=1225
-  _globals['_PENDINGAPPROVAL']._serialized_end=1274
-  _globals['_INVOKERESPONSE']._serialized_start=1277
-  _globals['_INVOKERESPONSE']._serialized_end=1490
-  _globals['_RAISEFENCEREQUEST']._serialized_start=1492
-  _globals['_RAISEFENCEREQUEST']._serialized_end=1555
-  _globals['_RAISEFENCERESPONSE']._serialized_start=1557
-  _globals['_RAISEFENCERESPONSE']._serialized_end=1577
-  _globals['_STORECREDENTIALREQUEST']._serialized_start=1579
-  _globals['_STORECREDENTIALREQUEST']._serialized_end=1635
-  _globals['_STORECREDENTIALRESPONSE']._serialized_start=1637
-  _globals['_STORECREDENTIALRESPONSE']._serialized_end=1674
-  _globals['_MODELGATEWAYSERVICE']._serialized_start=1845
-  _globals['_MODELGATEWAYSERVICE']._serialized_end=2055
-  _globals['_TOOLGATEWAYSERVICE']._serialized_start=2057
-  _globals['_TOOLGATEWAYSERVICE']._serialized_end=2160
-  _globals['_FENCESERVICE']._serialized_start=2162
-  _globals['_FENCESERVICE']._serialized_end=2271
-  _globals['_CREDENTIALSERVICE']._serialized_start=2274
-  _globals['_CREDENTIALSERVICE']._serialized_end=2403
+  _globals['_COMPLETEREQUEST']._serialized_end=451
+  _globals['_COMPLETERESPONSE']._serialized_start=454
+  _globals['_COMPLETERESPONSE']._serialized_end=713
+  _globals['_INVOKEREQUEST']._serialized_start=716
+  _globals['_INVOKEREQUEST']._serialized_end=1005
+  _globals['_IDENTITY']._serialized_start=1007
+  _globals['_IDENTITY']._serialized_end=1101
+  _globals['_UNDO']._serialized_start=1103
+  _globals['_UNDO']._serialized_end=1123
+  _globals['_PENDINGAPPROVAL']._serialized_start=1125
+  _globals['_PENDINGAPPROVAL']._serialized_end=1174
+  _globals['_INVOKERESPONSE']._serialized_start=1177
+  _globals['_INVOKERESPONSE']._serialized_end=1390
+  _globals['_RAISEFENCEREQUEST']._serialized_start=1392
+  _globals['_RAISEFENCEREQUEST']._serialized_end=1455
+  _globals['_RAISEFENCERESPONSE']._serialized_start=1457
+  _globals['_RAISEFENCERESPONSE']._serialized_end=1477
+  _globals['_STORECREDENTIALREQUEST']._serialized_start=1479
+  _globals['_STORECREDENTIALREQUEST']._serialized_end=1535
+  _globals['_STORECREDENTIALRESPONSE']._serialized_start=1537
+  _globals['_STORECREDENTIALRESPONSE']._serialized_end=1574
+  _globals['_MODELGATEWAYSERVICE']._serialized_start=1744
+  _globals['_MODELGATEWAYSERVICE']._serialized_end=1856
+  _globals['_TOOLGATEWAYSERVICE']._serialized_start=1858
+  _globals['_TOOLGATEWAYSERVICE']._serialized_end=1961
+  _globals['_FENCESERVICE']._serialized_start=1963
+  _globals['_FENCESERVICE']._serialized_end=2072
+  _globals['_CREDENTIALSERVICE']._serialized_start=2075
+  _globals['_CREDENTIALSERVICE']._serialized_end=2204
 # @@protoc_insertion_point(module_scope)

@@ -122,14 +122,22 @@ class CompleteRequest(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
     OFFER_TOOLS_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    FAILED_MODELS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The run, step and attempt are the call's key: a repeat gets the first one's answer."""
     attempt: _builtins.int
     messages: _builtins.bytes
     """A JSON array of chat messages."""
     offer_tools: _builtins.bool
+    deadline: _builtins.int
+    """The run's, in microseconds since 1970, or 0."""
     @_builtins.property
     def origin(self) -> Global___Origin: ...
+    @_builtins.property
+    def failed_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The Model of each earlier attempt at this step that failed before its first token. Others are preferred."""
+
     def __init__(
         self,
         *,
@@ -138,10 +146,12 @@ class CompleteRequest(_message.Message):
         attempt: _builtins.int = ...,
         messages: _builtins.bytes = ...,
         offer_tools: _builtins.bool = ...,
+        deadline: _builtins.int = ...,
+        failed_models: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "messages", b"messages", "offer_tools", b"offer_tools", "origin", b"origin", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "deadline", b"deadline", "failed_models", b"failed_models", "messages", b"messages", "offer_tools", b"offer_tools", "origin", b"origin", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -159,6 +169,9 @@ class CompleteResponse(_message.Message):
     COST_USD_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     STARTED_AT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    PENDING_USD_FIELD_NUMBER: _builtins.int
+    FALLS_BACK_FIELD_NUMBER: _builtins.int
     delta: _builtins.str
     message: _builtins.bytes
     """The assistant's chat message as JSON. With `failure`, what had arrived of it, if anything."""
@@ -169,6 +182,12 @@ class CompleteResponse(_message.Message):
     cost_usd: _builtins.str
     started_at: _builtins.int
     """When it was dispatched, in microseconds since 1970. A repeat of the call gets the first one's time."""
+    model: _builtins.str
+    """The Model that was asked, if one was."""
+    pending_usd: _builtins.str
+    """The worst case, in place of `cost_usd`, when nobody can tell what the provider will bill."""
+    falls_back: _builtins.bool
+    """With `failure`: another Model can take the next attempt, at once."""
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     def __init__(
@@ -182,84 +201,17 @@ class CompleteResponse(_message.Message):
         cost_usd: _builtins.str = ...,
         failure: Global___Failure | None = ...,
         started_at: _builtins.int = ...,
+        model: _builtins.str = ...,
+        pending_usd: _builtins.str = ...,
+        falls_back: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_usd", b"cost_usd", "delta", b"delta", "failure", b"failure", "finish_reason", b"finish_reason", "input_tokens", b"input_tokens", "message", b"message", "output_tokens", b"output_tokens", "started_at", b"started_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_usd", b"cost_usd", "delta", b"delta", "failure", b"failure", "falls_back", b"falls_back", "finish_reason", b"finish_reason", "input_tokens", b"input_tokens", "message", b"message", "model", b"model", "output_tokens", b"output_tokens", "pending_usd", b"pending_usd", "started_at", b"started_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CompleteResponse: _TypeAlias = CompleteResponse  # noqa: Y015
-
-@_typing.final
-class GetAccountsRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TENANT_FIELD_NUMBER: _builtins.int
-    NAMES_FIELD_NUMBER: _builtins.int
-    tenant: _builtins.str
-    @_builtins.property
-    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    def __init__(
-        self,
-        *,
-        tenant: _builtins.str = ...,
-        names: _abc.Iterable[_builtins.str] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names", "tenant", b"tenant"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___GetAccountsRequest: _TypeAlias = GetAccountsRequest  # noqa: Y015
-
-@_typing.final
-class GetAccountsResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ACCOUNTS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def accounts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Account]:
-        """In the order asked for."""
-
-    def __init__(
-        self,
-        *,
-        accounts: _abc.Iterable[Global___Account] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___GetAccountsResponse: _TypeAlias = GetAccountsResponse  # noqa: Y015
-
-@_typing.final
-class Account(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SPENT_USD_FIELD_NUMBER: _builtins.int
-    PENDING_USD_FIELD_NUMBER: _builtins.int
-    RESERVED_USD_FIELD_NUMBER: _builtins.int
-    spent_usd: _builtins.str
-    pending_usd: _builtins.str
-    reserved_usd: _builtins.str
-    def __init__(
-        self,
-        *,
-        spent_usd: _builtins.str = ...,
-        pending_usd: _builtins.str = ...,
-        reserved_usd: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pending_usd", b"pending_usd", "reserved_usd", b"reserved_usd", "spent_usd", b"spent_usd"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Account: _TypeAlias = Account  # noqa: Y015
 
 @_typing.final
 class InvokeRequest(_message.Message):

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from surerun_kernel.definitions.apps import App, AppSpec
 from surerun_kernel.definitions.kinds import Definition
-from surerun_kernel.definitions.models import Budget, Model, ModelSpec
+from surerun_kernel.definitions.models import Budget, Model, ModelSpec, RateLimit
 from surerun_kernel.definitions.policies import Policy
 from surerun_kernel.definitions.tools import Tool, ToolSpec
 from surerun_kernel.definitions.values import Strict
@@ -26,6 +26,8 @@ class Manifest(Strict):
     """Those that the model may call."""
     support: dict[str, ToolSpec] = Field(default_factory=dict)
     """Those that its tools refer to, such as one that undoes a write. Listing a tool here does not offer it."""
+    alternates: dict[str, ModelSpec] = Field(default_factory=dict)
+    """The Models in the `weights` and `fallbacks` of `model`."""
 
     def encode(self) -> bytes:
         """Keys stay in the author's order, because the order of a schema's properties sways a model."""
@@ -71,6 +73,7 @@ class TenantView(Strict):
     policies: dict[str, Binding[Policy]] = Field(default_factory=dict, alias="Policy")
     apps: dict[str, Binding[App]] = Field(default_factory=dict, alias="App")
     budgets: dict[str, Binding[Budget]] = Field(default_factory=dict, alias="Budget")
+    rate_limits: dict[str, Binding[RateLimit]] = Field(default_factory=dict, alias="RateLimit")
     model_bindings: dict[str, str] = Field(default_factory=dict)
     """Where in `models` each Model that is defined now is, by its name."""
     revoked_keys: frozenset[str] = frozenset()

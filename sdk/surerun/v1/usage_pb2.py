@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from surerun.v1 import http_pb2 as surerun_dot_v1_dot_http__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16surerun/v1/usage.proto\x12\nsurerun.v1\x1a\x15surerun/v1/http.proto\"\x11\n\x0fGetUsageRequest\"z\n\x10GetUsageResponse\x12\x11\n\tspent_usd\x18\x01 \x01(\t\x12\x13\n\x0bpending_usd\x18\x02 \x01(\t\x12\x14\n\x0creserved_usd\x18\x03 \x01(\t\x12(\n\x07\x62udgets\x18\x04 \x03(\x0b\x32\x17.surerun.v1.BudgetUsage\"|\n\x0b\x42udgetUsage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06period\x18\x02 \x01(\t\x12\x11\n\tlimit_usd\x18\x03 \x01(\t\x12\x11\n\tspent_usd\x18\x04 \x01(\t\x12\x13\n\x0bpending_usd\x18\x05 \x01(\t\x12\x14\n\x0creserved_usd\x18\x06 \x01(\t2k\n\x0cUsageService\x12[\n\x08GetUsage\x12\x1b.surerun.v1.GetUsageRequest\x1a\x1c.surerun.v1.GetUsageResponse\"\x14\xa2\x9f\x19\x10\n\x03GET\x12\t/v1/usageb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16surerun/v1/usage.proto\x12\nsurerun.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15surerun/v1/http.proto\"!\n\x0fGetUsageRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"z\n\x10GetUsageResponse\x12\x11\n\tspent_usd\x18\x01 \x01(\t\x12\x13\n\x0bpending_usd\x18\x02 \x01(\t\x12\x14\n\x0creserved_usd\x18\x03 \x01(\t\x12(\n\x07\x62udgets\x18\x04 \x03(\x0b\x32\x17.surerun.v1.BudgetUsage\"\x95\x01\n\x0b\x42udgetUsage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06period\x18\x02 \x01(\t\x12\x11\n\tlimit_usd\x18\x03 \x01(\t\x12\x11\n\tspent_usd\x18\x04 \x01(\t\x12\x13\n\x0bpending_usd\x18\x05 \x01(\t\x12\x14\n\x0creserved_usd\x18\x06 \x01(\t\x12\x17\n\x0fset_by_operator\x18\x07 \x01(\x08\"Q\n\x15GetUsageReportRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02\x62y\x18\x02 \x01(\t\x12\r\n\x05since\x18\x03 \x01(\t\x12\r\n\x05until\x18\x04 \x01(\t\">\n\x16GetUsageReportResponse\x12$\n\x05lines\x18\x01 \x03(\x0b\x32\x15.surerun.v1.UsageLine\"\xf5\x02\n\tUsageLine\x12\x13\n\x06tenant\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x03\x64\x61y\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x03\x61pp\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x10\n\x03key\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x12\n\x05model\x18\x05 \x01(\tH\x04\x88\x01\x01\x12\x1a\n\rprice_version\x18\x06 \x01(\tH\x05\x88\x01\x01\x12\r\n\x05\x63\x61lls\x18\x07 \x01(\x04\x12\x17\n\x0f\x65stimated_calls\x18\x08 \x01(\x04\x12\x14\n\x0cinput_tokens\x18\t \x01(\x04\x12\x15\n\routput_tokens\x18\n \x01(\x04\x12\x15\n\rcached_tokens\x18\x0b \x01(\x04\x12\x1a\n\x12\x63\x61\x63he_write_tokens\x18\x0c \x01(\x04\x12\x11\n\tspent_usd\x18\r \x01(\t\x12\x13\n\x0bpending_usd\x18\x0e \x01(\tB\t\n\x07_tenantB\x06\n\x04_dayB\x06\n\x04_appB\x06\n\x04_keyB\x08\n\x06_modelB\x10\n\x0e_price_version\"R\n\x19ListPendingChargesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"a\n\x1aListPendingChargesResponse\x12*\n\x07\x63harges\x18\x01 \x03(\x0b\x32\x19.surerun.v1.PendingCharge\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xbc\x01\n\rPendingCharge\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x0b\n\x03\x61pp\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x15\n\rprice_version\x18\x06 \x01(\t\x12\x13\n\x0bpending_usd\x18\x07 \x01(\t\x12\r\n\x05\x63\x61use\x18\x08 \x01(\t\x12.\n\ncreated_at\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"Y\n\x17ReconcileChargesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x10\n\x08\x63ost_usd\x18\x03 \x01(\t\x12\x0f\n\x07in_full\x18\x04 \x01(\x08\"F\n\x18ReconcileChargesResponse\x12*\n\nreconciled\x18\x01 \x03(\x0b\x32\x16.surerun.v1.Reconciled\"*\n\nReconciled\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x63ost_usd\x18\x02 \x01(\t\"]\n\x18SetOperatorBudgetRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06period\x18\x02 \x01(\t\x12\x11\n\tlimit_usd\x18\x03 \x01(\t\x12\x0e\n\x06remove\x18\x04 \x01(\x08\"\x1b\n\x19SetOperatorBudgetResponse2\xfa\x04\n\x0cUsageService\x12[\n\x08GetUsage\x12\x1b.surerun.v1.GetUsageRequest\x1a\x1c.surerun.v1.GetUsageResponse\"\x14\xa2\x9f\x19\x10\n\x03GET\x12\t/v1/usage\x12t\n\x0eGetUsageReport\x12!.surerun.v1.GetUsageReportRequest\x1a\".surerun.v1.GetUsageReportResponse\"\x1b\xa2\x9f\x19\x17\n\x03GET\x12\x10/v1/usage/report\x12\x81\x01\n\x12ListPendingCharges\x12%.surerun.v1.ListPendingChargesRequest\x1a&.surerun.v1.ListPendingChargesResponse\"\x1c\xa2\x9f\x19\x18\n\x03GET\x12\x11/v1/usage/pending\x12~\n\x10ReconcileCharges\x12#.surerun.v1.ReconcileChargesRequest\x1a$.surerun.v1.ReconcileChargesResponse\"\x1f\xa2\x9f\x19\x1b\n\x04POST\x12\x13/v1/usage/reconcile\x12\x92\x01\n\x11SetOperatorBudget\x12$.surerun.v1.SetOperatorBudgetRequest\x1a%.surerun.v1.SetOperatorBudgetResponse\"0\xa2\x9f\x19,\n\x03PUT\x12%/v1/tenants/{tenant}/budgets/{period}b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,12 +35,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_USAGESERVICE'].methods_by_name['GetUsage']._loaded_options = None
   _globals['_USAGESERVICE'].methods_by_name['GetUsage']._serialized_options = b'\242\237\031\020\n\003GET\022\t/v1/usage'
-  _globals['_GETUSAGEREQUEST']._serialized_start=61
-  _globals['_GETUSAGEREQUEST']._serialized_end=78
-  _globals['_GETUSAGERESPONSE']._serialized_start=80
-  _globals['_GETUSAGERESPONSE']._serialized_end=202
-  _globals['_BUDGETUSAGE']._serialized_start=204
-  _globals['_BUDGETUSAGE']._serialized_end=328
-  _globals['_USAGESERVICE']._serialized_start=330
-  _globals['_USAGESERVICE']._serialized_end=437
+  _globals['_USAGESERVICE'].methods_by_name['GetUsageReport']._loaded_options = None
+  _globals['_USAGESERVICE'].methods_by_name['GetUsageReport']._serialized_options = b'\242\237\031\027\n\003GET\022\020/v1/usage/report'
+  _globals['_USAGESERVICE'].methods_by_name['ListPendingCharges']._loaded_options = None
+  _globals['_USAGESERVICE'].methods_by_name['ListPendingCharges']._serialized_options = b'\242\237\031\030\n\003GET\022\021/v1/usage/pending'
+  _globals['_USAGESERVICE'].methods_by_name['ReconcileCharges']._loaded_options = None
+  _globals['_USAGESERVICE'].methods_by_name['ReconcileCharges']._serialized_options = b'\242\237\031\033\n\004POST\022\023/v1/usage/reconcile'
+  _globals['_USAGESERVICE'].methods_by_name['SetOperatorBudget']._loaded_options = None
+  _globals['_USAGESERVICE'].methods_by_name['SetOperatorBudget']._serialized_options = b'\242\237\031,\n\003PUT\022%/v1/tenants/{tenant}/budgets/{period}'
+  _globals['_GETUSAGEREQUEST']._serialized_start=94
+  _globals['_GETUSAGEREQUEST']._serialized_end=127
+  _globals['_GETUSAGERESPONSE']._serialized_start=129
+  _globals['_GETUSAGERESPONSE']._serialized_end=251
+  _globals['_BUDGETUSAGE']._serialized_start=254
+  _globals['_BUDGETUSAGE']._serialized_end=403
+  _globals['_GETUSAGEREPORTREQUEST']._serialized_start=405
+  _globals['_GETUSAGEREPORTREQUEST']._serialized_end=486
+  _globals['_GETUSAGEREPORTRESPONSE']._serialized_start=488
+  _globals['_GETUSAGEREPORTRESPONSE']._serialized_end=550
+  _globals['_USAGELINE']._serialized_start=553
+  _globals['_USAGELINE']._serialized_end=926
+  _globals['_LISTPENDINGCHARGESREQUEST']._serialized_start=928
+  _globals['_LISTPENDINGCHARGESREQUEST']._serialized_end=1010
+  _globals['_LISTPENDINGCHARGESRESPONSE']._serialized_start=1012
+  _globals['_LISTPENDINGCHARGESRESPONSE']._serialized_end=1109
+  _globals['_PENDINGCHARGE']._serialized_start=1112
+  _globals['_PENDINGCHARGE']._serialized_end=1300
+  _globals['_RECONCILECHARGESREQUEST']._serialized_start=1302
+  _globals['_RECONCILECHARGESREQUEST']._serialized_end=1391
+  _globals['_RECONCILECHARGESRESPONSE']._serialized_start=1393
+  _globals['_RECONCILECHARGESRESPONSE']._serialized_end=1463
+  _globals['_RECONCILED']._serialized_start=1465
+  _globals['_RECONCILED']._serialized_end=1507
+  _globals['_SETOPERATORBUDGETREQUEST']._serialized_start=1509
+  _globals['_SETOPERATORBUDGETREQUEST']._serialized_end=1602
+  _globals['_SETOPERATORBUDGETRESPONSE']._serialized_start=1604
+  _globals['_SETOPERATORBUDGETRESPONSE']._serialized_end=1631
+  _globals['_USAGESERVICE']._serialized_start=1634
+  _globals['_USAGESERVICE']._serialized_end=2268
 # @@protoc_insertion_point(module_scope)

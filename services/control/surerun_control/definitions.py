@@ -18,7 +18,7 @@ from surerun_kernel.definitions.apps import App
 from surerun_kernel.definitions.kinds import KINDS
 from surerun_kernel.definitions.loading import Located, load, nearest
 from surerun_kernel.definitions.manifest import PINNED_KINDS, SHARED_KINDS, Manifest, binding_name
-from surerun_kernel.definitions.models import Budget
+from surerun_kernel.definitions.models import Budget, RateLimit
 from surerun_kernel.definitions.schedules import Schedule
 from surerun_kernel.errors import Conflict, Invalid, NotFound
 from surerun_kernel.identity import Caller
@@ -104,6 +104,7 @@ class Definitions:
             if kind == "App":
                 await change.fetch("DELETE FROM active_releases WHERE (tenant, app) = (%s, %s)", (caller.tenant, name))
             change.restricts |= kind == "Policy"  # older releases that name it are now refused
+            change.restricts |= kind == "Model"
             await change.audit(kind.lower(), name, "deleted")
         return pb.DeleteDefinitionResponse()
 
@@ -159,9 +160,9 @@ def _check_secrets(incoming: Sequence[Located], secrets: Mapping[str, str]) -> N
 
 
 async def _check_budget_keys(change: TenantChange, incoming: Sequence[Located]) -> None:
-    """A budget on a mistyped id would bound nothing."""
+    """A budget or rate limit on a mistyped id would bound nothing."""
     for located in incoming:
-        if isinstance(budget := located.definition, Budget) and budget.key:
+        if isinstance(budget := located.definition, Budget | RateLimit) and budget.key:
             query = "SELECT 1 FROM keys WHERE (tenant, id) = (%s, %s)"
             if not await change.fetch(query, (change.tenant, budget.key)):
                 raise Invalid(f"{located.where('key')}: no key has this id. `surerun key list` shows the ids.")
@@ -205,7 +206,7 @@ async def _activate(change: TenantChange, manifest: Manifest) -> None:
 
 
 def _kind(text: str) -> str:
-    if (kind := text.capitalize()) not in KINDS:
+    if (kind := next((kind for kind in KINDS if kind.lower() == text.lower()), None)) is None:
         raise Invalid(f"`{text[:40]}` is not a kind of definition. The kinds are {', '.join(KINDS)}.")
     return kind
 

@@ -103,7 +103,7 @@ async def start(service: Service[Settings]) -> None:
             *methods(runs_pb2, "RunService", runs),
             *methods(approvals_pb2, "ApprovalService", decisions),
             *methods(effects_pb2, "EffectService", decisions),
-            *methods(usage_pb2, "UsageService", UsageApi(database, model_gateway)),
+            *methods(usage_pb2, "UsageService", UsageApi(database, changes, model_gateway)),
             *methods(memories_pb2, "MemoryService", memories),
             *methods(schedules_pb2, "ScheduleService", schedules),
             *methods(notifications_pb2, "NotificationService", notifications),

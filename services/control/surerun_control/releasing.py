@@ -75,6 +75,11 @@ class Catalog:
         others = (self.get(*key) for key in self.stored if key != (kind, name))
         return next((other for other in others if any(r[:2] == (kind, name) for r in other.references())), None)
 
+    def alternates_of(self, app: App) -> list[str]:
+        model = self.get("Model", app.model)
+        assert isinstance(model, ModelSpec)
+        return model.alternates
+
     def support_of(self, app: App) -> list[str]:
         """The tools that the app's own tools refer to, and those that these refer to."""
         support: list[str] = []
@@ -100,6 +105,7 @@ def plan(catalog: Catalog, incoming: Sequence[Located], credentials: Mapping[tup
         app = catalog.get("App", name)
         assert isinstance(app, App)
         parts = [("App", name), ("Model", app.model), *(("Tool", t) for t in (*app.tools, *catalog.support_of(app)))]
+        parts += [("Model", other) for other in catalog.alternates_of(app)]
         if not changed.isdisjoint(parts) and (manifest := manifest_of(catalog, app)).release != catalog.active.get(
             name
         ):
@@ -196,6 +202,7 @@ def manifest_of(catalog: Catalog, app: App) -> Manifest:
         model=_pinned(catalog.get("Model", app.model), ModelSpec),
         tools={name: _pinned(catalog.get("Tool", name), ToolSpec) for name in app.tools} | built_in_tools(app),
         support={name: _pinned(catalog.get("Tool", name), ToolSpec) for name in catalog.support_of(app)},
+        alternates={name: _pinned(catalog.get("Model", name), ModelSpec) for name in catalog.alternates_of(app)},
     )
 
 

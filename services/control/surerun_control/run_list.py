@@ -18,7 +18,7 @@ _RECORD = """
     WITH arrived AS (
         SELECT * FROM jsonb_to_recordset(%b) AS (
             tenant text, run text, revision integer, revisions integer[], status text, code text, next_step integer,
-            input_tokens bigint, output_tokens bigint, cost_usd text, updated_at bigint
+            input_tokens bigint, output_tokens bigint, cost_usd text, pending_usd text, updated_at bigint
         )
     ), recorded AS (
         DELETE FROM unrecorded WHERE ctid = ANY (ARRAY(
@@ -26,19 +26,20 @@ _RECORD = """
         ))
     )
     INSERT INTO run_states AS s
-        (tenant, run, revision, status, code, next_step, input_tokens, output_tokens, cost_usd, updated_at, seen)
-    SELECT tenant, run, revision, status, code, next_step, input_tokens, output_tokens, cost_usd, updated_at,
-        (SELECT range_agg(int4range(r, r + 1)) FROM unnest(revisions) r)
+        (tenant, run, revision, status, code, next_step, input_tokens, output_tokens, cost_usd, pending_usd,
+         updated_at, seen)
+    SELECT tenant, run, revision, status, code, next_step, input_tokens, output_tokens, cost_usd, pending_usd,
+        updated_at, (SELECT range_agg(int4range(r, r + 1)) FROM unnest(revisions) r)
     FROM arrived
     ON CONFLICT (tenant, run) DO UPDATE SET seen = s.seen + excluded.seen,
-        (revision, status, code, next_step, input_tokens, output_tokens, cost_usd, updated_at) = (
-            SELECT revision, status, code, next_step, input_tokens, output_tokens, cost_usd, updated_at
+        (revision, status, code, next_step, input_tokens, output_tokens, cost_usd, pending_usd, updated_at) = (
+            SELECT revision, status, code, next_step, input_tokens, output_tokens, cost_usd, pending_usd, updated_at
             FROM (SELECT s.* UNION ALL SELECT excluded.*) either ORDER BY revision DESC LIMIT 1
         )
 """
 
 _LIST = """
-    SELECT r.*, s.status, s.code, s.next_step, s.input_tokens, s.output_tokens, s.cost_usd, s.updated_at,
+    SELECT r.*, s.status, s.code, s.next_step, s.input_tokens, s.output_tokens, s.cost_usd, s.pending_usd, s.updated_at,
         coalesce(s.seen <> int4multirange(int4range(1, s.revision + 1)), false)
             OR EXISTS (SELECT FROM quarantine WHERE key = r.tenant || '/' || r.run) AS degraded
     FROM runs r LEFT JOIN run_states s USING (tenant, run)
@@ -102,6 +103,7 @@ def _state(events: dict[int, Envelope]) -> dict[str, Any]:
         "input_tokens": payload["total_input_tokens"],
         "output_tokens": payload["total_output_tokens"],
         "cost_usd": payload["total_cost_usd"],
+        "pending_usd": payload["total_pending_usd"],
         "updated_at": last["occurred_at"],
     }
 
@@ -117,7 +119,12 @@ def _run(row: Any) -> Run:
         forked_from=row.forked_from,
         status=STATUS_NUMBERS[row.status or "queued"],
         next_step=row.next_step or 1,
-        usage=Usage(input_tokens=row.input_tokens, output_tokens=row.output_tokens, cost_usd=row.cost_usd or "0"),
+        usage=Usage(
+            input_tokens=row.input_tokens,
+            output_tokens=row.output_tokens,
+            cost_usd=row.cost_usd or "0",
+            pending_usd=row.pending_usd or "0",
+        ),
         stop_reason=row.code if row.status in ENDED else "",
         degraded=row.degraded,
     )

@@ -1,23 +1,24 @@
-"""A model call from end to end: authorize, reserve the worst case, dispatch, settle."""
+"""A run's model calls. Each attempt goes to one Model, so the run's log shows every fallback and its cost."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import orjson
 from cachetools import LRUCache
 
 from surerun_internal.v1.gateways_pb2 import CompleteRequest, CompleteResponse, Failure
-from surerun_kernel.accounts import day_of
 from surerun_kernel.authority import Authority
 from surerun_kernel.batching import Flights
 from surerun_kernel.clock import Clock
 from surerun_kernel.definitions.manifest import Manifest, TenantView, binding_name
-from surerun_kernel.definitions.models import Budget
+from surerun_kernel.definitions.models import ModelSpec
 from surerun_kernel.definitions.values import format_money
-from surerun_kernel.gateway.refusals import Refusal, Secrets, check_key
-from surerun_model_gateway import ledger
-from surerun_model_gateway.ledger import CallKey, Charge, Ledger, OverBudget, Reservation
+from surerun_kernel.errors import Unavailable
+from surerun_kernel.gateway.refusals import Refusal, check_key
+from surerun_model_gateway.calls import Call, Demand, Refused, Target
+from surerun_model_gateway.dispatch import Dispatcher, Job, Outcome
+from surerun_model_gateway.ledger import CallKey, Charge, Earlier
 from surerun_model_gateway.providers.abstract import Prompt, Provider, ProviderError, Tokens, encode_tools
 
 logger = logging.getLogger(__name__)
@@ -35,15 +36,13 @@ class Completions:
     """A call outlives its caller, so that its answer is there for whoever takes the run over."""
 
     def __init__(
-        self, authority: Authority, book: Ledger, secrets: Secrets, providers: Mapping[str, Provider], clock: Clock
+        self, authority: Authority, dispatcher: Dispatcher, providers: Mapping[str, Provider], clock: Clock
     ) -> None:
         self._authority = authority
-        self._ledger = book
-        self._secrets = secrets
+        self._dispatcher = dispatcher
         self._providers = providers
         self._clock = clock
         self._calls: Flights[tuple[CallKey, int], CompleteResponse] = Flights()
-        self._settling: set[asyncio.Task[None]] = set()
         self._encoded_tools: LRUCache[str, bytes] = LRUCache(4096)
 
     async def complete(self, request: CompleteRequest, emit: Emit) -> CompleteResponse:
@@ -53,110 +52,106 @@ class Completions:
 
     async def drain(self) -> None:
         await self._calls.landed()
-        await asyncio.gather(*self._settling)
+        await self._dispatcher.drain()
 
     async def _complete(self, call: CallKey, request: CompleteRequest, emit: Emit) -> CompleteResponse:
         origin = request.origin
         tenant = await self._authority.tenant(call.tenant, origin.tenant_version)
         manifest = await self._authority.manifest(call.tenant, origin.release)
+        app = manifest.app
+        tools = self._tools_of(origin.release, manifest) if request.offer_tools else b""
+        turn = _Turn(self._providers, self._clock, emit, request.messages, tools, app.limits.max_output_tokens)
+        route = self._dispatcher.router.route(
+            _target(tenant, manifest.model), lambda name: _target(tenant, manifest.alternates[name])
+        )
+        job = Job(
+            call,
+            tenant,
+            origin.key_id,
+            route,
+            request.deadline,
+            app=app.name,
+            epoch=origin.epoch,
+            cost_limit=app.limits.cost_usd,
+            failed=list(request.failed_models),
+            record=turn.record,
+        )
         try:
             check_key(origin, tenant)
-            prompt = await self._prompt(request, manifest, tenant)
-            limits = manifest.app.limits
-            worst = ledger.worst_case(len(prompt.messages) + len(prompt.tools), limits.max_output_tokens)
-            reservation = Reservation(
-                call,
-                day_of(self._clock()),
-                manifest.app.name,
-                origin.key_id,
-                manifest.model.name,
-                ledger.cost(prompt.binding.price, worst),
-                counts_for_run=limits.cost_usd is not None,
-            )
-            earlier = await self._reserve(reservation, origin.epoch, manifest, tenant, prompt)
+            outcome = await self._dispatcher.attempt(job, turn)
         except Refusal as refusal:
             return CompleteResponse(failure=refusal.failure)
-        if earlier:
-            return (
-                CompleteResponse.FromString(earlier.response) if earlier.response else CompleteResponse(failure=_LOST)
-            )
-        started_at = self._clock()
-        response, charge = await self._dispatch(prompt, emit)
-        response.started_at = started_at
-        settling = asyncio.create_task(self._ledger.settle(reservation, charge, response.SerializeToString()))
-        self._settling.add(settling)
-        settling.add_done_callback(self._settling.discard)
-        return response
-
-    async def _prompt(self, request: CompleteRequest, manifest: Manifest, tenant: TenantView) -> Prompt:
-        binding = tenant.models[binding_name(manifest.model)]
-        credential = binding.credentials.get(binding.definition.api_key_env or "")
-        api_key = await self._secrets.reveal(request.origin.tenant, credential) if credential else None
-        tools = self._tools_of(request.origin.release, manifest) if request.offer_tools else b""
-        limit = manifest.app.limits.max_output_tokens
-        return Prompt(manifest.model, binding.definition, api_key, request.messages, tools, limit)
+        except Refused as refused:
+            if refused.retry_after:  # waiting for its turn costs a run no attempt
+                raise Unavailable(str(refused)) from None
+            return CompleteResponse(failure=Failure(code=refused.code, message=str(refused)))
+        return _repeat(outcome) if isinstance(outcome, Earlier) else turn.response
 
     def _tools_of(self, release: str, manifest: Manifest) -> bytes:
         if (tools := self._encoded_tools.get(release)) is None:
             tools = self._encoded_tools[release] = orjson.dumps(encode_tools(list(manifest.tools.values())))
         return tools
 
-    async def _reserve(
-        self, reservation: Reservation, epoch: int, manifest: Manifest, tenant: TenantView, prompt: Prompt
-    ) -> ledger.Earlier | None:
-        budgets = ledger.budgets_for(reservation, (budget.definition for budget in tenant.budgets.values()))
-        limits = {account: budget.limit_usd for account, budget in budgets.items()}
-        if reservation.run_account and manifest.app.limits.cost_usd is not None:
-            limits[reservation.run_account] = manifest.app.limits.cost_usd
-        if limits and prompt.binding.price is None:
-            raise Refusal(
-                "model_unpriced",
-                f"Model `{reservation.model}` has no price, so no budget or cost limit could bound it. Add `price`.",
-            )
-        try:
-            return await self._ledger.reserve(reservation, epoch, limits)
-        except OverBudget as over:
-            raise _over_budget(reservation, budgets.get(over.account), manifest) from None
 
-    async def _dispatch(self, prompt: Prompt, emit: Emit) -> tuple[CompleteResponse, Charge | None]:
-        """The charge is None when nobody can tell what the provider will bill."""
-        provider = self._providers[prompt.spec.provider]
+@dataclass
+class _Turn(Call):
+    providers: Mapping[str, Provider]
+    clock: Clock
+    emit: Emit
+    messages: bytes
+    tools: bytes
+    output_limit: int
+    response: CompleteResponse = field(default_factory=CompleteResponse)
+
+    def demand(self, target: Target) -> Demand:
+        size = len(self.messages) + len(self.tools)
+        return Demand(size, self.output_limit, writes_cache=target.spec.provider == "anthropic")
+
+    async def attempt(self, target: Target, output_limit: int | None) -> Tokens | None:
+        limit, provider = output_limit or self.output_limit, target.spec.provider
+        prompt = Prompt(target.spec, target.binding, target.api_key, self.messages, self.tools, limit)
+        self.response.started_at = self.clock()
         try:
-            completion = await provider.complete(prompt, lambda text: emit(CompleteResponse(delta=text)))
-        except ProviderError as error:
-            failure = Failure(
-                code=error.code, message=str(error), retryable=error.retryable, retry_after_seconds=error.retry_after
-            )
-            response = CompleteResponse(message=error.partial, failure=failure)
-            if error.tokens is None and error.maybe_billed:
-                return response, None
-            return _charged(response, prompt, error.tokens or Tokens(0, 0), estimated=False)
+            completion = await self.providers[provider].complete(prompt, self._show)
+        except ProviderError:
+            raise
         except Exception:
-            logger.exception("provider %s failed unexpectedly", prompt.spec.provider)
-            return CompleteResponse(failure=Failure(code="internal", message="The model gateway met an error.")), None
-        tokens = completion.tokens or ledger.estimate(
-            len(prompt.messages) + len(prompt.tools), len(completion.message), prompt.max_output_tokens
-        )
-        response = CompleteResponse(message=completion.message, finish_reason=completion.finish_reason)
-        return _charged(response, prompt, tokens, estimated=completion.tokens is None)
+            logger.exception("provider %s failed unexpectedly", provider)
+            raise ProviderError("internal", "The model gateway met an error.", maybe_billed=True) from None
+        self.response.message, self.response.finish_reason = completion.message, completion.finish_reason
+        self.answer_bytes = len(completion.message)
+        return completion.tokens
+
+    def _show(self, text: str) -> None:
+        self.begun = True
+        self.emit(CompleteResponse(delta=text))
+
+    def record(self, outcome: Outcome) -> bytes:
+        """Completes the response. An attempt that was interrupted has none."""
+        response, charge, error = self.response, outcome.charge, outcome.error
+        response.model, response.falls_back = outcome.target.spec.name, outcome.falls_back
+        if isinstance(charge, Charge):
+            response.input_tokens, response.output_tokens = charge.tokens.input, charge.tokens.output
+            response.cost_usd = format_money(charge.cost)
+        elif error is None:
+            return b""
+        else:
+            response.pending_usd = format_money(outcome.reservation.amount)
+        if error:
+            response.failure.code, response.failure.message = error.code, str(error)
+        if isinstance(error, ProviderError):
+            response.message = error.partial
+            response.failure.retryable, response.failure.retry_after_seconds = error.retryable, error.retry_after
+        return response.SerializeToString()
 
 
-def _charged(
-    response: CompleteResponse, prompt: Prompt, tokens: Tokens, *, estimated: bool
-) -> tuple[CompleteResponse, Charge]:
-    cost = ledger.cost(prompt.binding.price, tokens)
-    response.input_tokens, response.output_tokens, response.cost_usd = *tokens[:2], format_money(cost)
-    return response, Charge(cost, tokens, estimated)
+def _target(tenant: TenantView, spec: ModelSpec) -> Target:
+    return Target(spec, tenant.models[binding_name(spec)].definition)
 
 
-def _over_budget(reservation: Reservation, budget: Budget | None, manifest: Manifest) -> Refusal:
-    if budget:
-        what = f"What is left of budget `{budget.name}` (${format_money(budget.limit_usd)}, {budget.period})"
-    else:
-        limit = format_money(manifest.app.limits.cost_usd or ledger.FREE)
-        what = f"What is left of the run's `limits.cost_usd` (${limit})"
-    return Refusal(
-        "budget_exceeded",
-        f"{what} does not cover this model call, which could cost up to ${format_money(reservation.amount)}."
-        " Raise the limit, or lower `limits.max_output_tokens`.",
-    )
+def _repeat(earlier: Earlier) -> CompleteResponse:
+    if earlier.response:
+        return CompleteResponse.FromString(earlier.response)
+    if lost := earlier.pending:
+        return CompleteResponse(failure=_LOST, model=lost.model, pending_usd=format_money(lost.amount))
+    return CompleteResponse(failure=_LOST)

@@ -1,9 +1,9 @@
 """The model gateway's entry point."""
 
 from pathlib import Path
-from types import SimpleNamespace
+from random import Random
 
-from surerun_internal.v1 import gateways_pb2
+from surerun_internal.v1 import gateways_pb2, ledger_pb2
 from surerun_internal.v1.authority_pb2 import GetKeysResponse
 from surerun_kernel import clock
 from surerun_kernel.gateway.base import Gateway, GatewaySettings
@@ -11,11 +11,15 @@ from surerun_kernel.patience import every
 from surerun_kernel.rpc.api import methods
 from surerun_kernel.service import Service, run_service
 from surerun_kernel.topics import RUN_EVENTS
+from surerun_model_gateway.books import Books
 from surerun_model_gateway.completions import Completions
+from surerun_model_gateway.dispatch import Dispatcher
 from surerun_model_gateway.keyring import Keyring
 from surerun_model_gateway.pipeline import Pipeline
 from surerun_model_gateway.providers.local import Local
 from surerun_model_gateway.providers.openai import OpenAI
+from surerun_model_gateway.rates import Rates
+from surerun_model_gateway.routing import Router
 from surerun_model_gateway.store import SqlLedger
 
 MIGRATIONS = {"model-gateway": Path(__file__).parent / "sql"}
@@ -25,18 +29,20 @@ async def start(service: Service[GatewaySettings]) -> None:
     gateway = await Gateway.start(service, MIGRATIONS)
     ledger = SqlLedger(service.database, service.log, gateway.lease.holder)
     keyring = Keyring(lambda request: gateway.control.ask(request, GetKeysResponse))
-    pipeline = Pipeline(gateway.authority, keyring, ledger, gateway.vault, clock.now)  # noqa: F841
+    router, rates = Router(clock.now, Random()), Rates(clock.now, lambda: ledger.replicas)
+    dispatcher = Dispatcher(ledger, gateway.vault, router, rates, clock.now)
+    pipeline = Pipeline(gateway.authority, keyring, dispatcher, clock.now)  # noqa: F841
     local = Local(gateway.http)
     service.resources.push_async_callback(local.close)
     completions = Completions(
-        gateway.authority, ledger, gateway.vault, {"openai": OpenAI(gateway.http), "local": local}, clock.now
+        gateway.authority, dispatcher, {"openai": OpenAI(gateway.http), "local": local}, clock.now
     )
     service.before_stop(completions.drain)
     service.subscribe(RUN_EVENTS, ledger.on_run_events, mentioning=["model."])
     service.spawn(every(2, ledger.sweep))
-    service.spawn(every(3600, ledger.expire_responses))
-    api = SimpleNamespace(complete=completions.complete, get_accounts=ledger.get_accounts)
-    await service.listen([*gateway.methods(), *methods(gateways_pb2, "ModelGatewayService", api)])
+    service.spawn(every(3600, ledger.tidy))
+    books = methods(ledger_pb2, "LedgerService", Books(ledger, service.database))
+    await service.listen([*gateway.methods(), *methods(gateways_pb2, "ModelGatewayService", completions), *books])
 
 
 def main() -> None:

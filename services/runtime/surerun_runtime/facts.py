@@ -44,6 +44,7 @@ class Fact:
     input_tokens: int = 0
     output_tokens: int = 0
     cost: Decimal = NO_COST
+    pending: Decimal = NO_COST
 
 
 class Mail(NamedTuple):

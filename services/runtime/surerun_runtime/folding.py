@@ -75,6 +75,7 @@ def _fold_between_calls(state: RunState, fact: Fact) -> None:
             failure = orjson.loads(fact.body)
             _count(state, fact)
             _note_failure(state.turn, fact, failure["error"])
+            state.turn.failed_models += () if failure["text"] or "window" in failure else (fact.name,)
             state.window = failure.get("window") or state.window
         case facts.THREAD_JOINED:
             state.joined = True
@@ -99,6 +100,7 @@ def _count(state: RunState, fact: Fact) -> None:
     state.input_tokens += fact.input_tokens
     state.output_tokens += fact.output_tokens
     state.cost += fact.cost
+    state.pending += fact.pending
 
 
 def _note_failure(step: Step, fact: Fact, message: str) -> None:

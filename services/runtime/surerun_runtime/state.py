@@ -28,6 +28,8 @@ class Step:
     retry_at: int = 0
     trouble: Reason | None = None
     """Why the last attempt failed, or why the step waits."""
+    failed_models: tuple[str, ...] = ()
+    """Of a turn: the Model of each attempt that failed before its first token."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -107,6 +109,7 @@ class RunState:
     output_tokens: int = 0
     last_turn_tokens: int = 0
     cost: Decimal = facts.NO_COST
+    pending: Decimal = facts.NO_COST
     trail: Trail = field(default_factory=Trail)
 
     @property

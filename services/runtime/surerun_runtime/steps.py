@@ -68,6 +68,8 @@ class Steps:
             attempt=ask.attempt,
             messages=self._context.prompt(),
             offer_tools=ask.offer_tools,
+            deadline=self._state.admission.deadline,
+            failed_models=self._state.turn.failed_models,
         )
         started_at = self._world.clock()
         response = await persist(lambda: self._world.gateways.complete(request, on_text))
@@ -77,7 +79,7 @@ class Steps:
             response.finish_reason,
             ask.step,
             ask.attempt,
-            self._manifest.model.name,
+            response.model or self._manifest.model.name,
             started_at=min(started_at, response.started_at or started_at),
             input_tokens=response.input_tokens,
             output_tokens=response.output_tokens,
@@ -98,7 +100,10 @@ class Steps:
         failure = response.failure
         text = orjson.loads(response.message).get("content") if response.message else None
         body = {"error": failure.message, "text": text or ""}
-        if failure.retryable:
+        fact.pending = Decimal(response.pending_usd or 0)
+        if response.falls_back:
+            fact.retry_at = self._world.clock()
+        elif failure.retryable:
             fact.retry_at = self._retry_time(fact, failure.retry_after_seconds)
         elif failure.code == "context_too_long" and len(self._context.prompt(prompt_size // 2)) < prompt_size:
             body["window"], fact.retry_at = prompt_size // 2, self._world.clock()

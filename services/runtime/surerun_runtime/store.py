@@ -209,6 +209,8 @@ def _payload(fact: Fact, state: RunState, epoch: int) -> dict[str, Any]:
         "total_output_tokens": state.output_tokens,
         "total_cost_usd": format_money(state.cost),
         "cost_usd": format_money(fact.cost),
+        "total_pending_usd": format_money(state.pending) if state.pending else "0",
+        "pending_usd": format_money(fact.pending) if fact.pending else "0",
         **{name: getattr(fact, name) for name in _COPIED},
     }
 
@@ -216,4 +218,5 @@ def _payload(fact: Fact, state: RunState, epoch: int) -> dict[str, Any]:
 def _fact(event: Event) -> Fact:
     payload = event.envelope["payload"]
     copied = {name: payload[name] for name in _COPIED}
-    return Fact(event.envelope["operation"], event.body or b"", cost=Decimal(payload["cost_usd"]), **copied)
+    cost, pending = Decimal(payload["cost_usd"]), Decimal(payload["pending_usd"])
+    return Fact(event.envelope["operation"], event.body or b"", cost=cost, pending=pending, **copied)

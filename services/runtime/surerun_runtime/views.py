@@ -34,6 +34,7 @@ def run_view(last: Event, admitted_at: int) -> Run:
             input_tokens=payload["total_input_tokens"],
             output_tokens=payload["total_output_tokens"],
             cost_usd=payload["total_cost_usd"],
+            pending_usd=payload["total_pending_usd"],
         ),
         stop_reason=payload["code"] if payload["status"] in ENDED else "",
     )
@@ -65,7 +66,7 @@ def event_view(event: Event) -> RunEvent:
         view.started_at.FromMicroseconds(payload["started_at"])
     if operation in (facts.MODEL_COMPLETED, facts.MODEL_FAILED):
         view.usage.input_tokens, view.usage.output_tokens = payload["input_tokens"], payload["output_tokens"]
-        view.usage.cost_usd = payload["cost_usd"]
+        view.usage.cost_usd, view.usage.pending_usd = payload["cost_usd"], payload["pending_usd"]
     if event.body is not None:
         _show_body(view, payload["code"], event.body)
     return view

@@ -102,6 +102,7 @@ CREATE TABLE run_states (
     status        text NOT NULL,
     code          text NOT NULL,
     cost_usd      text NOT NULL,
+    pending_usd   text NOT NULL,
     seen          int4multirange NOT NULL,  -- the revisions that have arrived
     PRIMARY KEY (tenant, run)
 ) WITH (fillfactor = 80);
