@@ -64,7 +64,10 @@ def test_a_violation_or_an_error_fails_the_command(monkeypatch, tmp_path):
     assert json.loads((tmp_path / "result.json").read_text())["passed"] is False
 
 
-@pytest.mark.parametrize(("arguments", "hint"), [(["P99"], "p01"), (["P01", "--out", "nowhere/x.json"], "no folder")])
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [(["P99"], "p01"), (["P01", "--out", "nowhere/x.json"], "no folder"), (["P01", "--seed=1"], "leave out")],
+)
 def test_bad_usage_is_refused_before_a_stack_starts(arguments, hint):
     shown = CliRunner().invoke(main, ["drill", *arguments])
     assert shown.exit_code == 2

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from surerun_harness.clusters.local import LocalCluster
-from surerun_harness.drills import DRILLS, crash
+from surerun_harness.drills import DRILLS, crash, oracles
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ async def test_p03_fails_when_a_claim_keeps_the_epoch_and_the_gateways_remember_
 
 
 async def test_r01_fails_when_the_gateways_remember_nothing(stack, sabotage, monkeypatch):
-    monkeypatch.setattr(crash, "CATCH_UP_SECONDS", 1)
+    monkeypatch.setattr(oracles, "CATCH_UP_SECONDS", 1)
     for schema in ("model_gateway", "tool_gateway"):
         sabotage.approve_every_write(schema)
 
@@ -100,7 +100,7 @@ async def test_p03_fails_when_an_append_is_not_fenced(stack, sabotage):
 
 async def test_r01_fails_when_nobody_takes_runs_over_or_lists_them(stack, sabotage, monkeypatch):
     monkeypatch.setattr(crash, "LONGEST_OUTAGE_SECONDS", 4)
-    monkeypatch.setattr(crash, "CATCH_UP_SECONDS", 0)
+    monkeypatch.setattr(oracles, "CATCH_UP_SECONDS", 0)
     sabotage.ignore("UPDATE", "runtime.runs", "old.owner IS NOT NULL AND new.owner IS NULL AND NOT new.ended")
     sabotage.ignore("INSERT", "control.run_states")
 

@@ -14,9 +14,13 @@ from surerun_harness.clusters.local import LocalCluster
 from surerun_harness.drills import DRILLS, Result
 
 
-@click.command(epilog="\b\nDrills:\n" + "\n".join(f"  {each.id}  {each.title}." for each in DRILLS.values()))
+@click.command(epilog="\b\nDrills:\n" + "\n".join(f"  {each.id:5}  {each.title}." for each in DRILLS.values()))
 @click.argument("id", type=click.Choice(list(DRILLS), case_sensitive=False), metavar="ID")
 @click.option("--kafka", is_flag=True, help="Drill the Kafka profile.")
+@click.option("--seed", type=int, help="Decides the random choices of CHAOS and P02.  [default: 0]")
+@click.option(
+    "--size", type=click.IntRange(1, 20_000), help="CHAOS: the runs for each backend. P02: how many of its crashes."
+)
 @click.option(
     "--out",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -24,12 +28,14 @@ from surerun_harness.drills import DRILLS, Result
     help="Where the result goes, as JSON.  [default: drill-ID-PROFILE.json]",
 )
 @json_option
-def drill(id: str, kafka: bool, out: Path | None, as_json: bool) -> None:
+def drill(id: str, kafka: bool, seed: int | None, size: int | None, out: Path | None, as_json: bool) -> None:
     """Inject a fault into a throw-away stack, and check that the guarantees hold. Exits with 1 if one does not.
 
     The stack in SURERUN_HOME is not touched.
     """
     chosen = DRILLS[id]
+    if not chosen.size and (seed, size) != (None, None):
+        raise click.UsageError(f"{id} is the same every time. Leave out --seed and --size.")
     cluster = LocalCluster(kafka=kafka, scale=chosen.scale)
     out = out or Path(f"drill-{id}-{cluster.profile}.json")
     if not out.parent.is_dir():
@@ -39,7 +45,7 @@ def drill(id: str, kafka: bool, out: Path | None, as_json: bool) -> None:
     remark(f"{id}: {chosen.title}. Starting a stack in the {cluster.profile} profile; a first start downloads it.")
     try:
         with cluster:
-            result = asyncio.run(chosen.run(cluster))
+            result = asyncio.run(chosen.run(cluster, seed=seed or 0, size=size))
     except ClusterError as error:
         raise click.ClickException(str(error)) from error
     if as_json:

@@ -53,5 +53,8 @@ class Cluster(Protocol):
 
     async def resume(self, *names: str) -> None: ...
 
+    async def started(self, name: str) -> None:
+        """Returns once the process exists again and listens."""
+
     async def serving(self) -> None:
         """Returns once every process does its job."""

@@ -116,6 +116,17 @@ class LocalCluster:
     async def resume(self, *names: str) -> None:
         self._signal_families(names, signal.SIGCONT)
 
+    async def started(self, name: str) -> None:
+        async def listens() -> bool:
+            try:
+                self._process(name)
+                (await asyncio.open_connection("127.0.0.1", self._ports[name]))[1].close()
+            except (ClusterError, OSError):
+                return False
+            return True
+
+        await eventually(listens, f"{name} to start", seconds=_RECOVERY_SECONDS)
+
     async def serving(self) -> None:
         deadline = time.monotonic() + _RECOVERY_SECONDS
         while True:

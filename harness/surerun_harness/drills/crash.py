@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
-from surerun import AsyncClient, Run
+from surerun import Run
+from surerun_harness.drills import oracles
 from surerun_harness.drills.drill import Drill, Stage
 from surerun_harness.scripted import Call, Hold, ModelRequest, ToolRequest, call
-from surerun_harness.waiting import eventually, lasting
+from surerun_harness.waiting import eventually
 
 RUNS = 50
 LONGEST_OUTAGE_SECONDS = 120
-CATCH_UP_SECONDS = 60
 _HELD_IN_EACH_PLACE = 4
 _LATE_RUNS = 5
 
@@ -93,10 +93,8 @@ async def crash(service: str, stage: Stage) -> None:
     stage.check("no_run_lost", "Every acknowledged run got to its end", _unfinished(runs, service))
     stage.check("no_step_repeated", "No finished step was done again", _repeated_steps(work, service))
     stage.check("effects_once", "Every write took effect once", _miscounted_effects(work))
-    stage.check(
-        "ledger", "Nothing stays reserved, and the ledger covers the bill", await _misbooked(client, work, service)
-    )
-    stage.check("read_model", "The list of runs caught up, with no gap", await _mislisted(client, runs))
+    await oracles.check_ledger(stage, work.model, exact=service != "model-gateway")
+    await oracles.check_read_model(stage, runs.values())
     stage.measure("steps", sum(run.next_step - 1 for run in runs.values()))
     stage.measure("runs_needing_attention", sum(run.waits_on_a_person for run in runs.values()))
 
@@ -130,28 +128,6 @@ def _miscounted_effects(work: _Workload) -> Iterator[str]:
     for input, turn in sorted(done.keys() | relied_on):
         if done[input, turn] != 1:
             yield f"the write in turn {turn} of `{input}` took effect {done[input, turn]} times"
-
-
-async def _misbooked(client: AsyncClient, work: _Workload, service: str) -> list[str]:
-    """Only the model gateway can take a call's cost with it. Then the worst case stays pending."""
-
-    async def problems() -> list[str]:
-        usage, bill = await client.usage(), work.model.bill
-        exact = service == "model-gateway" or not usage.pending_usd
-        if exact and not usage.reserved_usd and usage.spent_usd <= bill <= usage.spent_usd + usage.pending_usd:
-            return []
-        return [f"the provider bills ${bill}, and the ledger has {usage.to_json()}"]
-
-    return await lasting(problems, seconds=CATCH_UP_SECONDS)
-
-
-async def _mislisted(client: AsyncClient, runs: dict[str, Run]) -> list[str]:
-    async def problems() -> list[str]:
-        listed = {(run.id, run.status, run.next_step, run.degraded) async for run in client.runs()}
-        expected = {(run.id, run.status, run.next_step, False) for run in runs.values()}
-        return [f"{'listed' if row in listed else 'not listed'}: {row}" for row in sorted(listed ^ expected)]
-
-    return await lasting(problems, seconds=CATCH_UP_SECONDS)
 
 
 R01 = Drill("R01", "Kill the runtime with 50 runs in flight", partial(crash, "runtime"))

@@ -32,6 +32,8 @@ class Result:
     drill: str
     title: str
     profile: str
+    seed: int | None = None
+    size: int | None = None
     started_at: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     seconds: float = 0
     checks: list[Check] = field(default_factory=list)
@@ -59,6 +61,8 @@ class Stage:
     """New, and the drill's alone."""
     backends: Backends
     result: Result
+    seed: int = 0
+    size: int = 0
 
     def check(self, name: str, claim: str, violations: Iterable[str]) -> None:
         """Records that `claim` held, unless there are `violations`. The drill goes on either way."""
@@ -76,15 +80,21 @@ class Drill:
     perform: Callable[[Stage], Awaitable[None]]
     scale: Mapping[str, int] = field(default_factory=dict)
     """The replicas that it needs, by service."""
+    size: int = 0
+    """The default, in a drill that takes a size and a seed."""
 
-    async def run(self, cluster: Cluster) -> Result:
+    async def run(self, cluster: Cluster, *, seed: int = 0, size: int | None = None) -> Result:
         """A drill that breaks off has failed, and its result says why."""
-        result, began = Result(self.id, self.title, cluster.profile), time.monotonic()
+        result, began, size = Result(self.id, self.title, cluster.profile), time.monotonic(), size or self.size
+        if self.size:
+            result.seed, result.size = seed, size
         try:
             with Backends() as backends:
-                async with asyncio.timeout(_LONGEST_SECONDS), new_tenant(cluster) as tenant:
-                    await self.perform(Stage(cluster, tenant, backends, result))
+                async with asyncio.timeout(_LONGEST_SECONDS + size), new_tenant(cluster) as tenant:
+                    await self.perform(Stage(cluster, tenant, backends, result, seed, size))
         except Exception as error:
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
             result.error = f"{type(error).__name__}: {error}"
         result.seconds = round(time.monotonic() - began, 1)
         return result

@@ -17,9 +17,10 @@ from surerun_harness.scripted.definitions import app, budget, definitions
 from surerun_harness.scripted.endpoint import Hold
 from surerun_harness.scripted.model import Call, ModelRequest, ScriptedModel, call
 from surerun_harness.scripted.server import Backends
-from surerun_harness.scripted.tool import ScriptedTool, ToolRequest
+from surerun_harness.scripted.tool import LOOKUP, ScriptedTool, ToolRequest
 
 __all__ = [
+    "LOOKUP",
     "Backends",
     "Call",
     "Hold",

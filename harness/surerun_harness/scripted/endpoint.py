@@ -17,7 +17,8 @@ Request = TypeVar("Request")
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, retry_after: float | None) -> None:
+    def __init__(self, status: int, retry_after: float | None, message: str) -> None:
+        super().__init__(message)
         self.status = status
         self.headers = {} if retry_after is None else {"Retry-After": f"{retry_after:g}"}
 
@@ -91,14 +92,23 @@ class Endpoint(ABC, Generic[Request]):
         self._add(_Fault(hold.keep, times, midway, match))
         return hold
 
-    def delay(self, seconds: float, *, times: float = math.inf, midway: bool = False, **match: Any) -> None:
-        self._add(_Fault(lambda _: asyncio.sleep(seconds), times, midway, match))
+    def delay(
+        self, seconds: float | Callable[[], float], *, times: float = math.inf, midway: bool = False, **match: Any
+    ) -> None:
+        self._add(_Fault(lambda _: asyncio.sleep(seconds() if callable(seconds) else seconds), times, midway, match))
 
     def fail(
-        self, status: int, *, retry_after: float | None = None, times: float = 1, midway: bool = False, **match: Any
+        self,
+        status: int,
+        *,
+        retry_after: float | None = None,
+        message: str = "scripted failure",
+        times: float = 1,
+        midway: bool = False,
+        **match: Any,
     ) -> None:
         async def refuse(_: Request) -> None:
-            raise Refusal(status, retry_after)
+            raise Refusal(status, retry_after, message)
 
         self._add(_Fault(refuse, times, midway, match))
 

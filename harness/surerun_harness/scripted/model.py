@@ -88,7 +88,7 @@ class ScriptedModel(Endpoint[ModelRequest]):
         try:
             await self._suffer(request, midway=True)
         except Refusal as refusal:
-            rest = [_event(error={"code": refusal.status, "message": "scripted failure"})]
+            rest = [_event(error={"code": refusal.status, "message": str(refusal)})]
         await response.write_eof(b"".join(rest))
         return response
 

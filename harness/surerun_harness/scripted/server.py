@@ -58,6 +58,7 @@ class Backends:
     async def _start(self) -> None:
         application = web.Application(client_max_size=_LARGEST_REQUEST)
         application.router.add_post("/{endpoint}{rest:(/v1/chat/completions)?}", self._answer)
+        application.router.add_get("/{endpoint}/effects/{key}", self._answer)
         self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024).start()
@@ -69,7 +70,7 @@ class Backends:
         try:
             return await endpoint.answer(http)
         except Refusal as refusal:
-            error = {"error": {"message": "scripted failure"}}
+            error = {"error": {"message": str(refusal)}}
             return web.json_response(error, status=refusal.status, headers=refusal.headers)
         except (HangUp, ConnectionError):
             if http.transport:

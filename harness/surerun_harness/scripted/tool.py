@@ -16,8 +16,12 @@ class ToolRequest:
     arguments: Any
     key: str | None
     """Its `Idempotency-Key`."""
+    authorization: str | None = field(default=None, repr=False)
     at: float = field(default_factory=time.monotonic)
 
+
+LOOKUP = {"path": "/effects/{$key}", "match": {"key": "{$key}"}}
+"""For `http={"lookup": LOOKUP}`. The record that it finds has the effect's `key` and `result`."""
 
 Result = str | bytes | Callable[[ToolRequest], str | bytes]
 
@@ -41,9 +45,10 @@ class ScriptedTool(Endpoint[ToolRequest]):
         return {"kind": "Tool", "name": self.name, "parameters": {"type": "object"}, **self.fields, "http": http}
 
     async def answer(self, http: web.Request) -> web.StreamResponse:
-        self.requests.append(
-            request := ToolRequest(orjson.loads(await http.read()), http.headers.get("Idempotency-Key"))
-        )
+        if http.method == "GET":
+            return self._look_up(http.match_info["key"])
+        key, authorization = http.headers.get("Idempotency-Key"), http.headers.get("Authorization")
+        self.requests.append(request := ToolRequest(orjson.loads(await http.read()), key, authorization))
         await self._suffer(request, midway=False)
         if not (self.fields.get("idempotent") and request.key and request.key in self._answers):
             self.effects.append(request)
@@ -51,3 +56,8 @@ class ScriptedTool(Endpoint[ToolRequest]):
         result = self._answers[request.key]
         await self._suffer(request, midway=True)
         return web.Response(text=result) if isinstance(result, str) else web.Response(body=result)
+
+    def _look_up(self, key: str) -> web.Response:
+        if key not in self._answers:
+            raise web.HTTPNotFound
+        return web.json_response({"key": key, "result": self._answers[key]})
