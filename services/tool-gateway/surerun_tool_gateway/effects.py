@@ -7,12 +7,13 @@ from surerun import jsonform
 from surerun_internal.v1.decisions_pb2 import Conclusion, Intent
 from surerun_internal.v1.gateways_pb2 import (
     COMMIT_STATUS_COMMITTED,
+    COMMIT_STATUS_NOT_COMMITTED,
     COMMIT_STATUS_NOT_STARTED,
     COMMIT_STATUS_UNKNOWN,
     InvokeRequest,
     InvokeResponse,
 )
-from surerun_kernel.clock import Clock
+from surerun_kernel.clock import SECOND, Clock
 from surerun_kernel.errors import Unavailable
 from surerun_kernel.gateway.fences import superseded
 from surerun_kernel.gateway.refusals import Refusal
@@ -24,6 +25,9 @@ from surerun_tool_gateway.operations import Operation
 from surerun_tool_gateway.policy import Grant
 from surerun_tool_gateway.presenting import present
 from surerun_tool_gateway.targets import Target
+
+_STALL = 2 * SECOND
+"""Shorter than the silence after which a replica's lease lapses."""
 
 
 @dataclass(slots=True)
@@ -65,14 +69,30 @@ class Effects:
                 return pending.response
             except Refusal as refusal:
                 return await self._refused(request, target, refusal)
-            if intent:
+            uncertain = bool(last and last.state == "unknown")
+            if intent and await self._may_still_send(intent, uncertain):
                 dispatch = target.dispatch(request, permit.grant.arguments, permit.grant.headers, operation.key)
-                outcome = _weigh(await self._backend.call(dispatch), bool(last and last.state == "unknown"))
+                outcome = _weigh(await self._backend.call(dispatch), uncertain)
                 return _answer(await self._record(intent, outcome, target), target)
             last = await self._review(operation, request, target)
         if last.outcome is None:
             raise superseded(operation.run, request.origin.epoch)
         return _answer(last, target)
+
+    async def _may_still_send(self, intent: Entry, uncertain: bool) -> bool:
+        """A replica that stalled after its intent may have been given up, and a person may since have ruled on it."""
+        known_at = intent.intent.dispatched_at
+        while (now := self._clock()) - known_at > _STALL:
+            known_at, last = now, await self._journal.find(intent.operation)
+            assert last
+            if last.head == intent.head:
+                continue
+            if last.state == "unknown" and last.attempt == intent.attempt and not uncertain:
+                message = f"The tool gateway stalled, and did not call `{intent.tool}`."
+                unsent = failed(COMMIT_STATUS_NOT_COMMITTED, "attempt_lost", message, retryable=True)
+                await self._journal.resolve(last, Conclusion(outcome=unsent))
+            return False
+        return True
 
     async def report(self, operation: Operation, otherwise: InvokeResponse) -> InvokeResponse:
         """For a call that will not be made again: what the journal knows, or `otherwise`."""

@@ -12,6 +12,7 @@ from surerun_internal.v1.gateways_pb2 import (
 )
 from surerun_kernel.errors import Conflict, Invalid, NotFound, Unavailable
 from surerun_tool_gateway.backends import failed
+from surerun_tool_gateway.memory import MemoryJournal
 
 TIMEOUT = failed(COMMIT_STATUS_UNKNOWN, "tool_timeout", "No answer.", retryable=True)
 WITH_LOOKUP = """
@@ -143,6 +144,54 @@ async def test_a_replica_that_was_thought_lost_still_proves_its_write_and_wakes_
     assert world.memory.events[-1].operation == "effect.resolved"
     assert (await world.invoke("refund", FIVE, attempt=2, on=second)).result == "R-1"
     assert len(world.sent["refund"]) == 1
+
+
+async def stall_after_the_intent(world, monkeypatch):
+    """The first replica has journalled a write and not sent it. Returns what lets it go on, a minute later."""
+    world.apply("{kind: Tool, name: refund}")
+    journalled, resumed, intend = asyncio.Event(), asyncio.Event(), MemoryJournal.intend
+
+    async def stalling(*arguments):
+        entry = await intend(*arguments)
+        monkeypatch.undo()
+        journalled.set()
+        await resumed.wait()
+        return entry
+
+    monkeypatch.setattr(MemoryJournal, "intend", stalling)
+    stalled = asyncio.create_task(world.invoke("refund", FIVE))
+    await journalled.wait()
+    world.memory.lost.add("first")
+    world.pass_time(60)
+    return lambda: resumed.set() or stalled
+
+
+@pytest.mark.parametrize(("resolution", "sends"), [("retry", 1), ("not_committed", 0)])
+async def test_a_replica_that_wakes_does_not_send_what_a_person_has_ruled_out(world, monkeypatch, resolution, sends):
+    resume, second = await stall_after_the_intent(world, monkeypatch), world.replica("second")
+    await world.invoke("refund", FIVE, on=second)
+    await world.resolve(resolution)
+    await world.invoke("refund", FIVE, attempt=2, on=second)
+
+    await resume()
+
+    assert len(world.sent["refund"]) == sends
+
+
+async def test_a_replica_that_wakes_says_that_it_never_sent_a_write_that_was_given_up(world, monkeypatch):
+    resume, second = await stall_after_the_intent(world, monkeypatch), world.replica("second")
+    await world.invoke("refund", FIVE, on=second)
+
+    await resume()
+
+    assert (world.memory.events[-1].operation, await world.unknown(), world.sent) == ("effect.resolved", [], {})
+    assert (await world.invoke("refund", FIVE, attempt=2, on=second)).result == "ok"
+    assert len(world.sent["refund"]) == 1
+
+
+async def test_a_replica_that_wakes_sends_a_write_that_nobody_has_given_up(world, monkeypatch):
+    resume = await stall_after_the_intent(world, monkeypatch)
+    assert (await resume()).result == "ok"
 
 
 BOOKING = """
