@@ -1,6 +1,8 @@
 import asyncio
 import json
 import socket
+from base64 import b64encode
+from urllib.parse import quote_plus
 
 import pytest
 from aiohttp import web
@@ -168,6 +170,23 @@ async def test_a_refusal_is_classified_and_quoted_safely(bench, status, said, co
     assert str(error).isprintable()
     assert len(str(error)) < 700
     assert KEY[:8] not in str(error)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [quote_plus, lambda key: key.replace("/", "\\/"), lambda key: b64encode(f"Bearer {key}".encode()).decode()],
+    ids=["url", "json", "base64"],
+)
+async def test_a_key_is_removed_from_a_refusal_however_it_is_spelt(bench, spell):
+    key = "ab/c+0123456789abcdef"
+
+    async def answer(request):
+        return web.json_response({"error": {"message": f"Got {spell(key)}"}}, status=401)
+
+    bench.answer = answer
+    said = str(await bench.failure(key=f"{key}\n"))
+    assert "[credential]" in said
+    assert spell(key)[-16:-4] not in said
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,10 @@ from surerun_kernel.definitions.loading import load
 from surerun_kernel.definitions.manifest import Binding
 from surerun_kernel.errors import Invalid
 from surerun_kernel.gateway.egress import AllowList, open_session
+from surerun_kernel.gateway.scrubbing import Scrubber
 from surerun_tool_gateway.backends import Dispatch
 from surerun_tool_gateway.backends.credentials import Keyring
 from surerun_tool_gateway.backends.http import HttpBackend
-from surerun_tool_gateway.backends.scrubbing import Scrubber
 
 SECRET = 'sk/live+"9f3a" <b>&7c1e\\d2=='
 SECRETS = {"TOKEN": SECRET, "LOGIN": "ana:correct horse"}

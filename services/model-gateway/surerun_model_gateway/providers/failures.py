@@ -6,6 +6,7 @@ from typing import Any
 import aiohttp
 
 from surerun_kernel.gateway.egress import is_forbidden
+from surerun_kernel.gateway.scrubbing import Scrubber
 from surerun_model_gateway.providers.abstract import Prompt, ProviderError
 from surerun_model_gateway.providers.openai_wire import Cut, Malformed, Reported, TooLarge
 from surerun_model_gateway.providers.sse import parse_json
@@ -121,9 +122,11 @@ def _quote(error: Any, api_key: str | None) -> str:
         if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
             said = f"{said}: {metadata['raw']}"  # OpenRouter's own message says nothing
     text = str(said or "")
-    if api_key:
-        text = text.replace(api_key, "[key]")
+    if api_key := (api_key or "").strip():
+        scrubber = Scrubber([api_key])
+        read = 4 * _LONGEST_QUOTE + scrubber.margin
+        text = scrubber.clean(text[:read], whole=len(text) <= read)
         # A masked key still shows its ends, and a shortened one its start.
-        text = re.sub(rf"{re.escape(api_key[:8])}[\w*.-]*", "[key]", text)
+        text = re.sub(rf"{re.escape(api_key[:8])}[\w*.-]*", "[credential]", text)
     text = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * _LONGEST_QUOTE]).split())
     return text[:_LONGEST_QUOTE].rstrip(".")

@@ -8,7 +8,7 @@ from cachetools import LRUCache
 
 from surerun_kernel.definitions.endpoints import Auth
 from surerun_kernel.gateway.refusals import Refusal, Secrets
-from surerun_tool_gateway.backends.scrubbing import Scrubber
+from surerun_kernel.gateway.scrubbing import Scrubber
 
 
 @dataclass(frozen=True, slots=True, repr=False)

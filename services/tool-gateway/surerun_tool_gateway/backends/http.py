@@ -20,11 +20,11 @@ from surerun_kernel.definitions.endpoints import HttpEndpoint
 from surerun_kernel.errors import Unavailable
 from surerun_kernel.gateway.egress import NOT_CONNECTED, is_forbidden, retry_after
 from surerun_kernel.gateway.refusals import Refusal
+from surerun_kernel.gateway.scrubbing import Scrubber
 from surerun_tool_gateway.backends import lookups
 from surerun_tool_gateway.backends.abstract import Dispatch, failed, unprepared
 from surerun_tool_gateway.backends.credentials import NO_CREDENTIALS, Credentials, Keyring
 from surerun_tool_gateway.backends.requests import Request, call_request, lookup_request, template_values
-from surerun_tool_gateway.backends.scrubbing import Scrubber
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 5

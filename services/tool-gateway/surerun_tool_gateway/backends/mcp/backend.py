@@ -22,6 +22,7 @@ from surerun_kernel import json_schemas
 from surerun_kernel.definitions.endpoints import McpEndpoint, McpServer
 from surerun_kernel.errors import Invalid, Unavailable
 from surerun_kernel.gateway.refusals import Refusal
+from surerun_kernel.gateway.scrubbing import Scrubber
 from surerun_tool_gateway.backends.abstract import Dispatch, failed, unprepared
 from surerun_tool_gateway.backends.credentials import Keyring
 from surerun_tool_gateway.backends.mcp import outcomes
@@ -29,7 +30,6 @@ from surerun_tool_gateway.backends.mcp.commands import Command
 from surerun_tool_gateway.backends.mcp.sessions import Connect, Session, Sessions, over_http, over_stdio
 from surerun_tool_gateway.backends.mcp.wire import Exchange, Post, Wire, exchange
 from surerun_tool_gateway.backends.requests import check_header
-from surerun_tool_gateway.backends.scrubbing import Scrubber
 
 _LISTING_SECONDS = 60
 _DISCOVERY_SECONDS = 20

@@ -15,10 +15,10 @@ from surerun_internal.v1.gateways_pb2 import (
 from surerun_kernel.definitions.endpoints import McpEndpoint
 from surerun_kernel.errors import Unavailable
 from surerun_kernel.gateway.egress import NOT_CONNECTED
+from surerun_kernel.gateway.scrubbing import Scrubber
 from surerun_tool_gateway.backends.abstract import failed
 from surerun_tool_gateway.backends.http import by_status, not_connected
 from surerun_tool_gateway.backends.mcp.wire import LARGEST_MESSAGE, Post
-from surerun_tool_gateway.backends.scrubbing import Scrubber
 
 
 def of_result(tool: str, result: object, endpoint: McpEndpoint, scrubber: Scrubber, limit: int) -> InvokeResponse:
