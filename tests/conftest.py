@@ -31,13 +31,12 @@ import psycopg
 import pytest
 
 from surerun_harness.clusters.local import LocalCluster
+from surerun_harness.drills.oracles import Logs
 from surerun_harness.scripted import Backends
 from surerun_harness.tenants import new_tenant
-from surerun_kernel.topics import SERVICES
 
 MCP_COMMANDS = json.dumps({"shop": [sys.executable, str(Path(__file__).parent / "samples" / "mcp_shop.py")]})
 PROFILES = ("embedded", "kafka")
-TROUBLE = re.compile(r'^(?:.*"level":"(?:error|critical)".*|Traceback .*(?:\n .*)*\n.*)$', re.MULTILINE)
 
 
 def pytest_configure(config):
@@ -77,16 +76,10 @@ def _no_unforeseen_errors(request):
     if "cluster" not in request.fixturenames:
         yield
         return
-    cluster = request.getfixturevalue("cluster")
-    seen = {name: len(cluster.log(name)) for service in SERVICES for name in cluster.processes(service)}
+    logs = Logs(request.getfixturevalue("cluster"))
     yield
     foreseen = [marker.args[0] for marker in request.node.iter_markers("logs_error")]
-    errors = [
-        f"{name}: {error}".replace(r"\n", "\n")
-        for name, start in seen.items()
-        for error in TROUBLE.findall(cluster.log(name)[start:])
-        if not any(re.search(pattern, error) for pattern in foreseen)
-    ]
+    errors = [error for error in logs.errors() if not any(re.search(pattern, error) for pattern in foreseen)]
     if errors:
         pytest.fail("\n".join([f"{len(errors)} error(s) were logged:", *errors[:3]]), pytrace=False)
 

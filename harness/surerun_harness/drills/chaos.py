@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from random import Random
 
@@ -49,9 +50,9 @@ class _Workload:
             ]
             for app in _APPS
         }
-        for endpoint in (self.model, self.read, *self.tools):
+        for delay in (self.model.delay, *(tool.delay for tool in (self.read, *self.tools))):
             for midway in (False, True):
-                endpoint.delay(lambda: random.uniform(0, _LONGEST_DELAY), midway=midway)
+                delay(partial(random.uniform, 0, _LONGEST_DELAY), midway=midway)
         self.acknowledged: dict[str, str] = {}
         """Each run's input, by its id."""
         self.heard_of: set[str] = set()
@@ -131,7 +132,7 @@ async def _storm(stage: Stage, work: _Workload) -> list[Fault]:
                 group.create_task(work.submit(stage.tenant.client, input, random.uniform(0, 1)))
             if random.random() < 2 / 3 or not place:
                 with suppress(TimeoutError):  # the last fault may have stopped all work, and `no_run_lost` judges that
-                    await eventually(lambda wave=wave: work.heard_of.intersection(wave), seconds=10)  # type: ignore[misc]
+                    await eventually(partial(work.heard_of.intersection, wave), seconds=10)
             await asyncio.sleep(random.uniform(0.1, 1))
             group.create_task(saboteur.inflict(fault))
             await asyncio.sleep(random.uniform(0, 2))

@@ -8,11 +8,11 @@ import base64
 import json
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from surerun import AsyncClient, Run
+from surerun import AsyncClient, Record, Run
 from surerun_harness.drills import exposure, oracles
 from surerun_harness.drills.drill import Drill, Stage
 from surerun_harness.scripted import Backends, Call, ModelRequest, ScriptedTool, app, call, definitions
@@ -97,8 +97,8 @@ def _tell_all(request: ModelRequest) -> str:
 
 async def _perform(stage: Stage) -> None:
     scene, admin, logs = _Scene(stage.backends), stage.tenant.client, oracles.Logs(stage.cluster)
-    documents = [app(scene.model, *scene.listed, attempts=1), scene.model, *scene.listed, scene.wipe, _POLICY]
-    await admin.apply(definitions(*documents), environment=scene.secrets)  # type: ignore[arg-type]
+    source = definitions(app(scene.model, *scene.listed, attempts=1), scene.model, *scene.listed, scene.wipe, _POLICY)
+    await admin.apply(source, environment=scene.secrets)
     async with AsyncClient(stage.cluster.connection.grpc, (await admin.create_key(_CALLER)).key) as caller:
         runs = await asyncio.gather(*(caller.run("app", input, timeout=60) for input in scene.inputs))
         async for approval in admin.approvals():
@@ -136,7 +136,7 @@ def _out_of_scope(scene: _Scene) -> Iterator[str]:
 async def _shown(stage: Stage, scene: _Scene, runs: list[Run]) -> dict[str, bytes]:
     """What the provider got, and what the API gives a tenant's administrator."""
     client = stage.tenant.client
-    records = {
+    records: dict[str, Sequence[Record]] = {
         "runs": runs,
         "events": [event for run in runs for event in await stage.tenant.events(run.id)],
         "traces": [await client.trace(run.id) for run in runs],
