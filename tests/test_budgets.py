@@ -41,8 +41,8 @@ async def test_concurrent_runs_do_not_overspend_a_budget(cluster, client, strang
 
 
 async def test_each_run_keeps_within_its_own_cost_limit(tenant, client, backends):
-    probe = backends.tool("probe", effect="read")
-    model = backends.model(call("probe"))
+    probe = backends.tool("probe", lambda request: str(request.arguments), effect="read")
+    model = backends.model(lambda request: call("probe", page=request.turn))
     await tenant.deploy(model, probe, steps=1000, max_output_tokens=OUTPUT_TOKENS, cost_usd="0.15")
 
     runs = await asyncio.gather(*(client.run("app", f"run {n}") for n in range(5)))
