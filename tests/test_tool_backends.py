@@ -116,7 +116,7 @@ async def test_an_imported_rest_service_that_commits_after_the_timeout_refunds_o
     service.router.add_get("/v1/orders/{id}", order)
     service.add_routes([web.post("/v1/orders/{id}/refunds", refund), web.get("/v1/orders/{id}/refunds", listing)])
     model = backends.model(call("getOrder", order_id="o 1"), call("refundOrder", order_id="o 1", amount=5), results)
-    (overlay := tmp_path / "overlay.yaml").write_text("refundOrder: {http: {timeout: 0.5}}")
+    (overlay := tmp_path / "overlay.yaml").write_text("refundOrder: {http: {timeout: 1}}")
     async with served(service) as url:
         apply = [
             "apply",

@@ -102,6 +102,11 @@ def test_names_are_valid_and_do_not_depend_on_the_order():
     assert (len(routes[0]), routes[0]["get_a_by_id"]) == (3, "/a/{id}")
 
 
+def test_a_name_in_other_letters_keeps_its_meaning():
+    paths = {"/a": {"get": {"operationId": "créerCommande"}}, "/orders": {"get": {"operationId": "注文"}}}
+    assert list(imported(api(paths))) == ["creerCommande", "GET_orders"]
+
+
 def test_the_first_usable_way_of_logging_in_is_taken():
     schemes = {
         "cert": {"type": "mutualTLS"},

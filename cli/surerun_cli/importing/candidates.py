@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -109,11 +110,17 @@ def _check_size(tool: Fields) -> None:
 
 def _named(offered: list[Candidate], prefix: str) -> Iterator[tuple[str, Candidate]]:
     """Names that clash all get a suffix from their route, so that none changes its meaning when the order does."""
-    names = [prefix + (re.sub(r"[^A-Za-z0-9_-]+", "_", candidate.name).strip("_") or "tool") for candidate in offered]
+    names = [prefix + (_spelt(candidate.name) or _spelt(candidate.route) or "tool") for candidate in offered]
     counts = Counter(names)
     for name, candidate in zip(names, offered, strict=True):
         suffix = hashlib.sha256(candidate.route.encode(errors="replace")).hexdigest()[:6]
         yield (f"{name[:57]}_{suffix}" if counts[name] > 1 or len(name) > 64 else name), candidate
+
+
+def _spelt(name: str) -> str:
+    """In the letters that providers allow."""
+    bare = "".join(letter for letter in unicodedata.normalize("NFKD", name) if not unicodedata.combining(letter))
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", bare).strip("_")
 
 
 def _matches(pattern: str, name: str, candidate: Candidate) -> bool:

@@ -23,7 +23,7 @@ from surerun_tool_gateway.backends.credentials import Keyring
 from surerun_tool_gateway.backends.http import HttpBackend
 
 SECRET = 'sk/live+"9f3a" <b>&7c1e\\d2=='
-SECRETS = {"TOKEN": SECRET, "LOGIN": "ana:correct horse"}
+SECRETS = {"TOKEN": SECRET, "LOGIN": "ana:correct horse", "COOKIE": "session=c9d1e8"}
 LOOKUP = {"path": "/refunds", "query": {"ref": "{$key}"}, "at": "data", "match": {"ref": "{$key}", "meta.sum": "{sum}"}}
 
 
@@ -200,6 +200,11 @@ def test_no_cut_leaves_a_part_of_a_credential(spell):
         assert len(scrubber.clean(text[:cut], whole=False).replace("[credential]", "").strip("·")) <= 8
 
 
+async def test_the_value_of_a_cookie_is_scrubbed_without_its_name(backend, serve):
+    server = await serve(lambda request: web.Response(text=request.cookies["session"]))
+    assert (await backend.call(dispatch(server, auth={"header_env": {"Cookie": "COOKIE"}}))).result == "[credential]"
+
+
 async def test_a_compressed_flood_is_cut_without_being_unpacked(backend, serve):
     packed = gzip.compress("é".encode() * 30_000_000, 1)
     server = await serve(lambda _: web.Response(body=packed, headers={"Content-Encoding": "gzip"}))
@@ -269,13 +274,13 @@ def hang_up(request):
         (lambda _: web.Response(status=412), ("NOT_COMMITTED", "tool_rejected")),
         (lambda _: web.Response(status=429), ("NOT_COMMITTED", "tool_busy")),
         (lambda _: web.Response(status=502), ("UNKNOWN", "tool_error")),
-        (lambda _: asyncio.sleep(0.6, web.Response()), ("UNKNOWN", "tool_timeout")),
+        (lambda _: asyncio.sleep(30, web.Response()), ("UNKNOWN", "tool_timeout")),
         (hang_up, ("UNKNOWN", "tool_disconnected")),
     ],
 )
 async def test_a_write_is_sent_once_and_claims_only_what_the_answer_proves(backend, serve, answer, expected):
     server = await serve(answer)
-    response = await backend.call(dispatch(server, method="PUT", timeout=0.5))
+    response = await backend.call(dispatch(server, method="PUT", timeout=0.5 if "tool_timeout" in expected else 30))
     assert (outcome(response), len(server.seen)) == (expected, 1)
 
 

@@ -130,7 +130,7 @@ async def test_errors_claim_only_what_they_prove(backend, shop):
 
     assert await refund("crash") == ("UNKNOWN", "tool_error")
     assert await refund("crash", errors="not_committed") == ("NOT_COMMITTED", "tool_error")
-    assert await refund("hang", timeout=0.7) == ("UNKNOWN", "tool_timeout")
+    assert await refund("hang", timeout=1.5) == ("UNKNOWN", "tool_timeout")
     hanging = asyncio.create_task(refund("hang"))
     await eventually(lambda: len(shop.refunds) == 4)
     shop.hang_up()

@@ -1,6 +1,7 @@
 """A tool's secrets, from the vault to their places in a request."""
 
 import base64
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -42,8 +43,12 @@ class Keyring:
             return NO_CREDENTIALS
         headers = {name: await self.reveal(tenant, ids, variable) for name, variable in auth.header_env.items()}
         query = {name: await self.reveal(tenant, ids, variable) for name, variable in auth.query_env.items()}
-        # A header may hold a scheme before its secret, as in `Token abc`, and a backend may quote either.
-        secrets = {*query.values(), *headers.values(), *(value.partition(" ")[2] for value in headers.values())}
+        # A header may name its secret first, as in `Token abc` or `session=abc`, and a backend may quote either.
+        secrets = {
+            *query.values(),
+            *headers.values(),
+            *(re.sub(r"^[A-Za-z_-]+[ =](?=[^=]{4})", "", value) for value in headers.values()),
+        }
         if auth.bearer_env:
             secrets.add(token := await self.reveal(tenant, ids, auth.bearer_env))
             headers["Authorization"] = f"Bearer {token}"

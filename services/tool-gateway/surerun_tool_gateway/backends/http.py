@@ -29,7 +29,7 @@ from surerun_tool_gateway.backends.requests import Request, call_request, lookup
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 5
 _LARGEST_LOOKUP = 8 * 1024 * 1024
-_connecting = lru_cache(256)(lambda seconds: aiohttp.ClientTimeout(connect=min(seconds / 2, 10)))
+_timeout = lru_cache(256)(lambda seconds: aiohttp.ClientTimeout(total=seconds, connect=min(seconds / 2, 10)))
 
 
 class Answer(NamedTuple):
@@ -63,7 +63,10 @@ class HttpBackend:
         tool, scrubber = f"Tool `{spec.name}`", credentials.scrubber
         limit = spec.max_result_bytes + scrubber.margin
         try:
-            answer = await self._exchange(request, credentials, endpoint.timeout, limit, follow=spec.effect == "read")
+            if spec.effect == "read":
+                answer = await self._follow(request, credentials, endpoint.timeout, limit)
+            else:
+                answer = await self._send(request, endpoint.timeout, limit)
         except NOT_CONNECTED as error:
             return not_connected(tool, error, scrubber)
         except TimeoutError:
@@ -83,7 +86,7 @@ class HttpBackend:
         try:
             credentials = await self._credentials(dispatch, endpoint)
             request = lookup_request(endpoint, lookup, dispatch, credentials)
-            answer = await self._exchange(request, credentials, endpoint.timeout, _LARGEST_LOOKUP, follow=True)
+            answer = await self._follow(request, credentials, endpoint.timeout, _LARGEST_LOOKUP)
             if answer.response.status != 200 or not answer.whole:
                 return None
             record = lookups.proof(lookup, jsonform.parse(answer.text()), template_values(dispatch))
@@ -98,22 +101,21 @@ class HttpBackend:
         assert dispatch.binding
         return await self._keyring.open(dispatch.request.origin.tenant, dispatch.binding.credentials, endpoint.auth)
 
-    async def _exchange(
-        self, request: Request, credentials: Credentials, seconds: float, limit: int, *, follow: bool
-    ) -> Answer:
-        async with asyncio.timeout(seconds):
-            answer = await self._send(request, seconds, limit)
-            for _ in range(_MOST_REDIRECTS if follow else 0):
-                if (onward := _redirected(request, answer.response, credentials)) is None:
-                    break
-                request, credentials = onward
+    async def _follow(self, request: Request, credentials: Credentials, seconds: float, limit: int) -> Answer:
+        deadline = asyncio.get_running_loop().time() + seconds
+        answer = await self._send(request, seconds, limit)
+        for _ in range(_MOST_REDIRECTS):
+            if (onward := _redirected(request, answer.response, credentials)) is None:
+                break
+            request, credentials = onward
+            async with asyncio.timeout_at(deadline):
                 answer = await self._send(request, seconds, limit)
-            return answer
+        return answer
 
     async def _send(self, request: Request, seconds: float, limit: int) -> Answer:
         method, url, headers, body = request
         async with self._http.request(
-            method, url, data=body, headers=headers, timeout=_connecting(seconds), allow_redirects=False
+            method, url, data=body, headers=headers, timeout=_timeout(seconds), allow_redirects=False
         ) as response:
             chunks, size = [], 0
             while size <= limit and not response.content.at_eof():

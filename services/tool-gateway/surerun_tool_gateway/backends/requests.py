@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode
 
+import orjson
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -36,7 +37,7 @@ def call_request(endpoint: HttpEndpoint, dispatch: Dispatch, credentials: Creden
     body: bytes | None
     headers = CIMultiDict({"Content-Type": "application/json"})
     if endpoint.is_plain and not credentials.query:
-        url, body = _base(endpoint.url), jsonform.dumps(dispatch.arguments).encode()
+        url, body = _base(endpoint.url), _json(dispatch.arguments)
     else:
         values = template_values(dispatch)
         rest = {name: value for name, value in dispatch.arguments.items() if name not in endpoint.names}
@@ -69,10 +70,18 @@ def check_header(name: str, value: str) -> str:
     return value
 
 
+def _json(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:  # an integer beyond 64 bits
+        return jsonform.dumps(value).encode()
+
+
 def _signed(headers: CIMultiDict[str], dispatch: Dispatch, credentials: Credentials) -> CIMultiDict[str]:
     for name, value in dispatch.headers.items():
         headers[check_header_name(name)] = check_header(name, value)
-    headers.update(credentials.headers)
+    if credentials.headers:
+        headers.update(credentials.headers)
     return headers
 
 
@@ -85,7 +94,7 @@ def _body(endpoint: HttpEndpoint, dispatch: Dispatch, rest: dict[str, Any]) -> t
         content = dispatch.arguments[endpoint.body_from]
     left = {name: value for name, value in rest.items() if name != endpoint.body_from} if endpoint.body_from else {}
     if endpoint.encoding == "json":
-        return jsonform.dumps(content).encode(), left
+        return _json(content), left
     if not isinstance(content, dict):
         raise ValueError(f"the argument `{endpoint.body_from}` must be an object, to be sent as a form")
     if not endpoint.body_from:
