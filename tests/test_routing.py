@@ -47,13 +47,13 @@ async def test_a_run_gives_up_when_every_model_has_refused(client, backends):
     assert (len(first.requests), len(second.requests)) == (1, 1)
 
 
-async def test_an_answer_that_was_cut_is_asked_of_the_same_model_again(client, backends):
+async def test_a_model_that_always_fails_after_its_first_token_uses_up_the_attempts(client, backends):
     first, second = backends.model("Two words.", name="first", fallbacks=["second"]), backends.model(name="second")
-    first.hang_up(midway=True)
-    await client.apply(definitions(first, second, app(first)))
+    first.fail(500, midway=True, times=99)
+    await client.apply(definitions(first, second, app(first, attempts=2)))
 
-    assert (await client.run("app", "Help")).output == "Two words."
-    assert second.requests == []
+    assert (await client.run("app", "Help")).error.code == "provider_error"
+    assert (len(first.requests), len(second.requests)) == (2, 0)
 
 
 async def test_a_release_pins_its_fallbacks(client, http, backends):

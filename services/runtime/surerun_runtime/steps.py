@@ -101,7 +101,7 @@ class Steps:
         text = orjson.loads(response.message).get("content") if response.message else None
         body = {"error": failure.message, "text": text or ""}
         fact.pending = Decimal(response.pending_usd or 0)
-        if response.falls_back:
+        if response.falls_back and not text:
             fact.retry_at = self._world.clock()
         elif failure.retryable:
             fact.retry_at = self._retry_time(fact, failure.retry_after_seconds)
