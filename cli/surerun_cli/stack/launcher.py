@@ -90,14 +90,15 @@ def status(home: Home) -> dict[str, Any]:
     records = [record for record in records if running or record.process()]
     if plan is None or not (running or records):
         blank = dict.fromkeys(("profile", "grpc", "http", "gateway", "kafka"))
-        return {**blank, "processes": [], "running": False, "supervisor": None}
+        return {**blank, "gateways": [], "processes": [], "running": False, "supervisor": None}
     with ThreadPoolExecutor() as probes:
         healths = list(probes.map(lambda record: health_of(home, plan, record.name), records))
     return {
         "profile": plan.profile,
         "grpc": plan.address("control"),
         "http": plan.http,
-        "gateway": None,
+        "gateway": plan.gateway(),
+        "gateways": [url for name in plan.replicas if (url := plan.gateway(name))],
         "kafka": plan.kafka,
         "processes": [
             {"name": r.name, "pid": r.pid, "port": plan.ports[r.name], "restarts": r.restarts, "health": health}

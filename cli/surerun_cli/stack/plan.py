@@ -65,7 +65,7 @@ class Plan:
     replicas: dict[str, str]
     """Each service process's name, and its service."""
     ports: dict[str, int]
-    """By process, and for `http` and `kafka-controller`. An existing server has none."""
+    """By process, and for `http`, `kafka-controller` and each `model-gateway*-http`. An existing server has none."""
     servers: Servers
 
     @classmethod
@@ -91,6 +91,10 @@ class Plan:
     @property
     def http(self) -> str:
         return f"http://{self.address('http')}"
+
+    def gateway(self, name: str = "model-gateway") -> str | None:
+        """The base URL of a replica's public endpoints. None for any other process."""
+        return f"http://{self.address(f'{name}-http')}/v1" if f"{name}-http" in self.ports else None
 
     @property
     def kafka(self) -> str | None:
@@ -132,7 +136,11 @@ def draw_up(options: Options, servers: Servers, previous: Plan | None, claims: C
                 f"Port {options.port + offset}, for {'gRPC' if offset else 'HTTP'}, is in use or not open to this "
                 "user. Stop what listens there, choose another --port, or let --port 0 pick free ones."
             )
-    others = [name for name in replicas if name != "control"]
+    # Programs keep this address in their settings, so it stays near the others where it can.
+    beside = options.port + 2 if options.port else None if options.port == 0 else DEFAULT_PORT + 2
+    faces = [f"{name}-http" for name in replicas if replicas[name] == "model-gateway"]
+    ports[faces[0]] = claims.take_any([beside if options.port else last.get(faces[0]), beside])
+    others = [name for name in replicas if name != "control"] + faces[1:]
     if not servers.postgres_url:
         others.append("postgres")
     if profile == "kafka" and not servers.kafka:

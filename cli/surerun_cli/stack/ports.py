@@ -38,7 +38,7 @@ class Claims:
         try:
             claim.bind((LOOPBACK, port))
             socket.create_server((LOOPBACK, port)).close()
-        except OSError:
+        except (OSError, OverflowError):
             claim.close()
             return False
         if is_listening(port):  # macOS lets a loopback listener hide one on all interfaces

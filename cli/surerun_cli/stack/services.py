@@ -40,6 +40,7 @@ def write_settings(home: Home, plan: Plan) -> None:
     connection = {
         "grpc": plan.address("control"),
         "http": plan.http,
+        "gateway": plan.gateway(),
         "key": home.secret("default-tenant-key"),
         "operator_key": home.secret("operator-key"),
         "database": installation.admin_url,
@@ -66,6 +67,8 @@ def _shared_settings(home: Home, plan: Plan, installation: Installation, name: s
         "BLOB_URL": str(home.blobs),
         "CACHE": str(cache_folder()),
     }
+    if plan.gateway(name):
+        settings["HTTP_LISTEN"] = plan.address(f"{name}-http")
     if plan.kafka:
         settings |= {"KAFKA": plan.kafka, "KAFKA_OPTIONS": json.dumps(kafka_options(plan))}
     return settings

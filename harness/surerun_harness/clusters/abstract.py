@@ -21,6 +21,8 @@ class Connection:
     service_token: str = field(repr=False)
     database: str = field(repr=False)
     """The URL of PostgreSQL, as its administrator."""
+    gateways: tuple[str, ...] = ()
+    """The base URL of each model gateway replica."""
 
 
 class Cluster(Protocol):

@@ -143,7 +143,8 @@ class LocalCluster:
         self._ports = {process["name"]: process["port"] for process in status["processes"]}
         saved, token = self._read("connection.json"), self.settings("control")["SURERUN_SERVICE_TOKEN"]
         self.connection = Connection(
-            saved["grpc"], saved["http"], status["kafka"], saved["key"], saved["operator_key"], token, saved["database"]
+            *(saved["grpc"], saved["http"], status["kafka"], saved["key"], saved["operator_key"], token),
+            *(saved["database"], tuple(status["gateways"])),
         )
 
     def _report(self, *arguments: str) -> Any:

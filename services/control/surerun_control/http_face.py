@@ -1,7 +1,6 @@
 """The HTTP face: the methods of the gRPC API at the routes that their `(http)` options give. It decides nothing."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
@@ -13,11 +12,10 @@ from google.protobuf.message import Message
 from surerun import jsonform
 from surerun_control.openapi import describe, http_rule
 from surerun_kernel.errors import Invalid, NotFound, SurerunError, TooLarge
+from surerun_kernel.http_server import listening
 from surerun_kernel.identity import bearer_token
 from surerun_kernel.rpc.api import Authenticate, Method, for_caller
 from surerun_kernel.rpc.server import PublicApi
-
-logger = logging.getLogger(__name__)
 
 LARGEST_BODY = 32 * 1024 * 1024
 FIRST_EVENT_SECONDS = 1.0
@@ -43,19 +41,8 @@ async def serving_http(address: str, api: PublicApi, grpc_port: int) -> AsyncIte
     application.router.add_get("/healthz", _constant({"status": "ok"}))
     application.router.add_get("/.well-known/surerun", _constant({"grpc_port": grpc_port}))
     application.router.add_get("/v1/openapi.json", _constant(describe([method.descriptor for method in routed])))
-    logger.addFilter(_is_ours)
-    runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.2, access_log=None, logger=logger)
-    await runner.setup()
-    try:
-        host, _, port = address.rpartition(":")
-        try:
-            await web.TCPSite(runner, host.strip("[]") or "127.0.0.1", int(port), backlog=1024).start()
-        except (OSError, ValueError, OverflowError):
-            remedy = "Free that port, or set SURERUN_HTTP_LISTEN to another HOST:PORT."
-            raise Invalid(f"Cannot listen for HTTP on {address}. {remedy}") from None
-        yield runner.addresses[0][1]
-    finally:
-        await runner.cleanup()
+    async with listening(application, address, cancels=True, grace=0.2) as port:
+        yield port
 
 
 class _Route:
@@ -193,8 +180,3 @@ def _refusal(error: SurerunError) -> web.Response:
 
 def _error(code: str, message: str) -> dict[str, Any]:
     return {"error": {"code": code.lower(), "message": message}}
-
-
-def _is_ours(record: logging.LogRecord) -> bool:
-    """aiohttp logs a request that is not HTTP with its bytes, which may hold a key."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))

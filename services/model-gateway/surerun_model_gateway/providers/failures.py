@@ -16,7 +16,14 @@ _TOO_LONG = re.compile(
 )
 _NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.I)
 _BAD_KEY = re.compile(r"(invalid|incorrect|valid)[ _]api[ _]key|api key not valid", re.I)
-_STATUS_OF_TYPE = {"invalid_request_error": 400, "authentication_error": 401, "rate_limit_error": 429}
+_STATUS_OF_TYPE = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "rate_limit_error": 429,
+}
 _LONGEST_QUOTE = 400
 
 
@@ -53,11 +60,11 @@ def from_exception(prompt: Prompt, error: Exception) -> ProviderError:
             cause = f"the provider was silent for {prompt.binding.timeout:g} s"
             result = failure(prompt, "provider_timeout", cause, "If it is slow, raise `timeout`", retryable=True)
         case TooLarge():
-            remedy = "Lower the app's `limits.max_output_tokens`, and check that the provider honours it"
+            remedy = "Lower the limit on output tokens, and check that the provider honours it"
             result = failure(prompt, "response_too_large", "the answer is larger than the gateway takes", remedy)
         case Malformed() | aiohttp.ClientResponseError():
-            remedy = "Check that `base_url` is an OpenAI-compatible API; it usually ends in /v1"
-            result = failure(prompt, "provider_error", "the answer is not a chat completion", remedy, retryable=True)
+            remedy = "Check that `base_url` is an API of the kind that `provider` names; it usually ends in /v1"
+            result = failure(prompt, "provider_error", "the answer is in another format", remedy, retryable=True)
         case _:
             cause = "the stream had no end marker" if isinstance(error, Cut) else "the connection was lost"
             remedy = "If this persists, check the provider and any proxy in between"
@@ -108,9 +115,7 @@ def _classify(prompt: Prompt, what: str, status: int, error: Any) -> ProviderErr
         return failure(prompt, "provider_error", cause, remedy, retryable=True, maybe_billed=True)
     if status >= 500 or status in (408, 409, 425):
         return failure(prompt, "provider_error", cause, "If this persists, check the provider's status", retryable=True)
-    remedy = (
-        "Check `model` and `base_url`" if status in (404, 405) else "Check `model`, `parameters` and the app's tools"
-    )
+    remedy = "Check `model` and `base_url`" if status in (404, 405) else "Check the request, `parameters` and the tools"
     return failure(prompt, "provider_rejected", cause, remedy)
 
 

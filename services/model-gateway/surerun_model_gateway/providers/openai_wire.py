@@ -2,23 +2,21 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
-
-import orjson
+from typing import Any, Literal, NamedTuple
 
 from surerun_model_gateway.providers.abstract import Completion, Tokens
-from surerun_model_gateway.providers.sse import Events, parse_json
+from surerun_model_gateway.providers.sse import Events, dump_json, parse_json, well_formed
 
 MAX_RESPONSE_BYTES = 64 << 20
 """Room for 200,000 tokens that arrive one to an event."""
 MAX_MESSAGE_BYTES = 4 << 20
 
 _FINISH = {"length": "length", "max_tokens": "length", "model_length": "length", "content_filter": "refusal"}
-_SHAPE_ERRORS = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
+SHAPE_ERRORS = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 
 
 class Malformed(Exception):
-    """The bytes are not a chat completion."""
+    """The bytes are not an answer in the provider's format."""
 
 
 class Cut(Exception):
@@ -36,8 +34,8 @@ class Reported(Exception):
         self.error = error
 
 
-@dataclass(slots=True)
-class _Call:
+@dataclass(slots=True, eq=False)
+class ToolCall:
     id: str
     name: str = ""
     arguments: list[str] = field(default_factory=list)
@@ -49,8 +47,24 @@ class _Call:
         return call | {"extra_content": self.extra_content} if self.extra_content else call
 
 
+Kind = Literal["text", "refusal", "thought", "call"]
+
+
+class Piece(NamedTuple):
+    """The next part of an answer, whichever provider gave it. A call's text is part of its arguments."""
+
+    kind: Kind
+    text: str
+    call: ToolCall | None = None
+
+
 class Decoder:
     def __init__(self) -> None:
+        self.pieces: list[Piece] | None = None
+        """Set to a list to have the answer's parts added to it as they arrive."""
+        self.reasoning_tokens = 0
+        self._thinking = False
+        self._usage_is_final = False
         self.done = False
         """The stream's end marker has arrived."""
         self.tokens: Tokens | None = None
@@ -63,11 +77,26 @@ class Decoder:
         self._refused = False
         self._text: list[str] = []
         self._shown = 0
-        self._calls: list[_Call] = []
-        self._call_at: dict[object, _Call] = {}
+        self._calls: list[ToolCall] = []
+        self._call_at: dict[object, ToolCall] = {}
         self._reasoning: list[str] = []
         self._details: dict[object, list[dict[str, Any]]] = {}
         self._extra_content: object = None
+
+    @property
+    def streamed(self) -> bool | None:
+        """None until the first byte has told."""
+        return self._whole is None if self._begun else None
+
+    @property
+    def speaking(self) -> bool:
+        """The first token has arrived."""
+        return self._thinking or bool(self._calls) or any(self._text)
+
+    @property
+    def final_tokens(self) -> Tokens | None:
+        """Some servers put a running count in every event, which says nothing of what a cut answer will cost."""
+        return self.tokens if self._usage_is_final else None
 
     def feed(self, chunk: bytes) -> None:
         self._size += len(chunk)
@@ -82,9 +111,9 @@ class Decoder:
         elif not self.done:
             try:
                 self._take(self._events.feed(chunk), "delta")
-            except _SHAPE_ERRORS as error:
+            except SHAPE_ERRORS as error:
                 raise Malformed from error
-            self.done = self._events.done
+            self.done |= self._events.done
 
     def new_text(self) -> str:
         """The answer's text since the last call."""
@@ -93,16 +122,16 @@ class Decoder:
             # Half a character waits for its other half.
             self._text[self._shown :] = text[:-1], text[-1]
             self._shown += 1
-            return _well_formed(text[:-1])
+            return well_formed(text[:-1])
         self._shown = len(self._text)
-        return text if text.isascii() else _well_formed(text)
+        return text if text.isascii() else well_formed(text)
 
     def finish(self) -> Completion:
         """Call once `done` is set or the response has ended in good order."""
         if self._whole is not None:
             try:
                 self._take([parse_json(b"".join(self._whole))], "message")
-            except _SHAPE_ERRORS as error:
+            except SHAPE_ERRORS as error:
                 raise Malformed from error
         elif not self.done:
             try:
@@ -128,27 +157,29 @@ class Decoder:
         message: dict[str, object] = {"role": "assistant", "content": (text or None) if self._calls else text}
         if self._calls:
             message["tool_calls"] = [call.encode() for call in self._calls]
-        # DeepSeek, OpenRouter and Gemini, in this order, want these back on the next turn.
+        return dump_json(message | self.reasoning())
+
+    def reasoning(self) -> dict[str, Any]:
+        """The fields of the message that the provider wants back on the next turn."""
+        fields: dict[str, Any] = {}
+        # DeepSeek's, OpenRouter's and Gemini's, in this order.
         if self._reasoning:
-            message["reasoning_content"] = "".join(self._reasoning)
+            fields["reasoning_content"] = "".join(self._reasoning)
         if self._details:
-            message["reasoning_details"] = [_join_detail(pieces) for pieces in self._details.values()]
+            fields["reasoning_details"] = [_join_detail(pieces) for pieces in self._details.values()]
         if self._extra_content:
-            message["extra_content"] = self._extra_content
-        try:
-            return orjson.dumps(message)
-        except orjson.JSONEncodeError:
-            return _well_formed(json.dumps(message, ensure_ascii=False, separators=(",", ":"))).encode()
+            fields["extra_content"] = self._extra_content
+        return fields
 
     def _take(self, events: list[Any], key: str) -> None:
-        add_text = self._text.append
+        add_text, quiet = self._text.append, self.pieces is None
         for event in events:
             for choice in event.get("choices") or ():
                 if choice.get("index"):
                     continue
                 self._answered = True
                 if delta := choice.get(key):
-                    if len(delta) == 1 and type(content := delta.get("content")) is str:
+                    if quiet and len(delta) == 1 and type(content := delta.get("content")) is str:
                         add_text(content)
                     else:
                         self._take_delta(delta, streamed=key == "delta")
@@ -158,18 +189,27 @@ class Decoder:
                         event.setdefault("error", choice.get("error") or f"the answer ended with `{reason}`")
             if usage := event.get("usage"):
                 self.tokens = _count(usage) or self.tokens
+                self._usage_is_final = bool(self._finish or event.get("error"))
+                if details := usage.get("completion_tokens_details"):
+                    self.reasoning_tokens = count_of(details, "reasoning_tokens")
             if event.get("error"):
                 raise Reported(event["error"])
 
     def _take_delta(self, delta: dict[str, Any], *, streamed: bool) -> None:
+        if isinstance(thought := delta.get("reasoning_content") or delta.get("reasoning"), str) and thought:
+            self._think(thought)
         content = delta.get("content")
-        if isinstance(content, list):
-            self._text += [_string(part["text"]) for part in content if part.get("type") == "text"]
+        if isinstance(content, list):  # Mistral's
+            for part in content:
+                if part.get("type") == "text":
+                    self._say("text", part["text"])
+                elif part.get("type") == "thinking":
+                    self._think("".join(inner.get("text", "") for inner in part["thinking"]))
         elif content:
-            self._text.append(_string(content))
+            self._say("text", content)
         if refusal := delta.get("refusal"):
             self._refused = True
-            self._text.append(_string(refusal))
+            self._say("refusal", refusal)
         for piece in delta.get("tool_calls") or ():
             self._take_call(piece, streamed=streamed)
         if isinstance(reasoning := delta.get("reasoning_content"), str):
@@ -179,16 +219,26 @@ class Decoder:
             self._details.setdefault(place, []).append(detail)
         self._extra_content = delta.get("extra_content") or self._extra_content
 
+    def _say(self, kind: Kind, text: object) -> None:
+        self._text.append(said := as_text(text))
+        if said and self.pieces is not None:
+            self.pieces.append(Piece(kind, said))
+
+    def _think(self, thought: str) -> None:
+        self._thinking = True
+        if self.pieces is not None:
+            self.pieces.append(Piece("thought", thought))
+
     def _take_call(self, piece: dict[str, Any], *, streamed: bool) -> None:
         function = piece.get("function") or {}
-        call_id, name, index = str(piece.get("id") or ""), _string(function.get("name") or ""), piece.get("index") or 0
+        call_id, name, index = str(piece.get("id") or ""), as_text(function.get("name") or ""), piece.get("index") or 0
         arguments = function.get("arguments")
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
 
         call = self._call_at.get((index, call_id)) or self._call_at.get(index)
         if call is None or not streamed or _starts_another(call, call_id, name, arguments):
-            call = _Call(call_id)
+            call = ToolCall(call_id)
             self._calls.append(call)
         self._call_at[index] = call
         if call_id:
@@ -198,9 +248,24 @@ class Decoder:
         call.extra_content = piece.get("extra_content") or call.extra_content
         if arguments:
             call.arguments.append(arguments)
+        if self.pieces is not None:
+            self.pieces.append(Piece("call", arguments, call))
 
 
-def _starts_another(call: _Call, call_id: str, name: str, arguments: str) -> bool:
+class EmbeddingsDecoder(Decoder):
+    """Reads only the usage."""
+
+    def _take(self, events: list[Any], key: str) -> None:
+        for event in events:
+            if event.get("error"):
+                raise Reported(event["error"])
+            self._answered = key == "message" and isinstance(event["data"], list)
+            usage = event.get("usage") or {}
+            if read := count_of(usage, "prompt_tokens") or count_of(usage, "total_tokens"):
+                self.tokens = Tokens(read, 0)
+
+
+def _starts_another(call: ToolCall, call_id: str, name: str, arguments: str) -> bool:
     """Some servers give every call index 0, some send no ids, and some repeat the id and name in every piece."""
     if not (name and call.name):
         return False
@@ -216,7 +281,18 @@ def _count(usage: dict[str, Any]) -> Tokens | None:
         return None
     # Gemini and xAI bill reasoning tokens but count them in the total alone.
     output = max(completion, total - prompt) if type(total) is int else completion
-    return Tokens(prompt, output) if 0 <= prompt < 2**31 and 0 <= output < 2**31 and prompt + output else None
+    if not (0 <= prompt < 2**31 and 0 <= output < 2**31 and prompt + output):
+        return None
+    if not (details := usage.get("prompt_tokens_details")):
+        return Tokens(prompt, output)
+    cached = min(count_of(details, "cached_tokens"), prompt)
+    return Tokens(prompt, output, cached, min(count_of(details, "cache_write_tokens"), prompt - cached))
+
+
+def count_of(usage: dict[str, Any], name: str) -> int:
+    """0 for a count that is missing or makes no sense."""
+    count = usage.get(name)
+    return count if type(count) is int and 0 <= count < 2**29 else 0
 
 
 def _join_detail(pieces: list[dict[str, Any]]) -> dict[str, Any]:
@@ -227,12 +303,7 @@ def _join_detail(pieces: list[dict[str, Any]]) -> dict[str, Any]:
     return detail
 
 
-def _string(value: object) -> str:
+def as_text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError("text was expected")
     return value
-
-
-def _well_formed(text: str) -> str:
-    """Joins surrogate pairs that arrived apart, and replaces lone surrogates."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -16,6 +16,19 @@ def parse_json(data: bytes) -> Any:
         return json.loads(data.decode(errors="replace"), strict=False)
 
 
+def dump_json(value: object) -> bytes:
+    """Takes whatever `parse_json` gives."""
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
+
+
+def well_formed(text: str) -> str:
+    """Joins surrogate pairs that arrived apart, and replaces lone surrogates."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 class Events:
     """The data of server-sent events. Raises `ValueError` on data that is not JSON."""
 
