@@ -5,7 +5,7 @@ BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I proto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy
 PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test lint contracts proto pin bench drills
+.PHONY: demo test lint contracts proto pin bench bench-gateway drills
 
 demo: .venv/ready
 	$(BIN)/surerun demo $(ARGS)
@@ -34,6 +34,9 @@ drills: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks.agent_loop $(ARGS)
+
+bench-gateway: .venv/ready
+	$(BIN)/python -m benchmarks.gateway $(ARGS)
 
 proto: .venv/ready
 	$(PROTOC) --python_out=sdk --mypy_out=quiet:sdk proto/surerun/v1/*.proto

@@ -10,6 +10,7 @@ from aiohttp import web
 from surerun_kernel.definitions.models import Model
 from surerun_kernel.gateway.egress import AllowList, open_session
 from surerun_model_gateway.providers.abstract import Prompt, ProviderError
+from surerun_model_gateway.providers.anthropic import Anthropic
 from surerun_model_gateway.providers.openai import OpenAI
 
 KEY = "sk-test-0123456789abcdef"
@@ -45,9 +46,9 @@ class Bench:
         self.bodies.append(await request.read())
         return await self.answer(request)
 
-    async def ask(self, tools=b"", key=KEY, **fields):
+    async def ask(self, tools=b"", key=KEY, messages=MESSAGES, **fields):
         model = Model(**{"name": "fast", "model": "m-1", "base_url": self.url, **fields})
-        return await self.provider.complete(Prompt(model, model, key, MESSAGES, tools, 77), self.live.put_nowait)
+        return await self.provider.complete(Prompt(model, model, key, messages, tools, 77), self.live.put_nowait)
 
     async def failure(self, **fields):
         with pytest.raises(ProviderError, match="Model `fast`") as raised:
@@ -94,6 +95,45 @@ async def test_a_server_that_refuses_max_tokens_gets_the_limit_in_its_own_field_
     await bench.ask()
     await bench.ask()
     assert [json.loads(body).get("max_completion_tokens") for body in bench.bodies] == [None, 77, 77]
+
+
+async def test_reasoning_is_kept_from_a_server_that_cannot_read_it(bench):
+    async def answer(request):
+        if b"reasoning_content" in bench.bodies[-1]:
+            return web.json_response({"error": {"message": "property 'reasoning_content' is unsupported"}}, status=400)
+        return await hello(request)
+
+    bench.answer, said = answer, {"role": "assistant", "content": "Hi"}
+    await bench.ask(messages=json.dumps([said | {"thinking_blocks": [{"type": "thinking"}]}]).encode())
+    await bench.ask(messages=json.dumps([said | {"reasoning_content": "Hm"}]).encode())
+    assert [json.loads(body)["messages"] == [said] for body in bench.bodies] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("refused", "said", "asks"),
+    [
+        (b"signed", "Invalid `signature` in `thinking` block. The block is bound to a different conversation.", 4),
+        (b"adaptive", "adaptive thinking is not supported on this model", 3),
+    ],
+)
+async def test_anthropic_is_asked_again_without_the_thinking_that_it_refuses(bench, refused, said, asks):
+    async def answer(request):
+        if refused in bench.bodies[-1]:
+            return web.json_response({"type": "error", "error": {"message": said}}, status=400)
+        return web.json_response({"type": "message", "content": [{"type": "text", "text": "Hello"}]})
+
+    bench.provider, bench.answer = Anthropic(bench.provider._http), answer
+    turn = {"role": "assistant", "content": "Hi", "thinking_blocks": [{"type": "thinking", "signature": "signed"}]}
+    for _ in range(2):
+        completion = await bench.ask(
+            messages=json.dumps([turn]).encode(), parameters={"thinking": {"type": "adaptive"}}
+        )
+        assert json.loads(completion.message)["content"] == "Hello"
+    assert (len(bench.requests), bench.requests[0].path, bench.requests[0].headers["x-api-key"]) == (
+        asks,
+        "/v1/messages",
+        KEY,
+    )
 
 
 async def test_text_is_live_until_the_chunk_that_ends_the_stream(bench):

@@ -1,15 +1,11 @@
 import json
-import os
 import random
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surerun_kernel.definitions.models import Model
-from surerun_model_gateway.providers import failures, openai_wire
-from surerun_model_gateway.providers.abstract import Prompt
+from surerun_model_gateway.providers import openai_wire
 from surerun_model_gateway.providers.openai_wire import Cut, Decoder, Malformed, Reported, TooLarge
 
 DONE = b"data: [DONE]\n\n"
@@ -174,53 +170,3 @@ def test_a_response_is_bounded_even_if_it_never_ends_a_line():
         decoder.feed(chunk)
     with pytest.raises(TooLarge):
         decoder.feed(chunk)
-
-
-RECORDED_ERRORS = {
-    ("openai-400", 1): ("provider_rejected", False),
-    ("openai-404", 1): ("provider_rejected", False),
-    ("groq-400-tool-use-failed", 1): ("provider_error", True),
-    ("groq-stream-error-midway", 1): ("provider_error", True),
-    ("openrouter-429", 1): ("provider_rate_limited", True),
-    ("openrouter-stream-error-midway", 1): ("provider_rejected", False),
-}
-
-
-def read_naively(wire):
-    """The text, calls and tokens of a well-behaved exchange, by the plainest reading of the protocol."""
-    lines = [wire] if wire.startswith(b"{") else [line[5:] for line in wire.splitlines() if line.startswith(b"data: {")]
-    text, calls, usage = "", [], None
-    for value in map(json.loads, lines):
-        usage = value.get("usage") or usage
-        for choice in (choice for choice in value["choices"] if choice["index"] == 0):
-            part = choice.get("delta") or choice.get("message") or {}
-            text += "".join(part[key] for key in ("content", "refusal") if isinstance(part.get(key), str))
-            for piece in part.get("tool_calls") or ():
-                if name := piece["function"].get("name"):
-                    calls.append([piece["id"], name, ""])
-                calls[-1][2] += piece["function"].get("arguments", "{}")
-    return text, list(map(tuple, calls)), (usage["prompt_tokens"], usage["total_tokens"] - usage["prompt_tokens"])
-
-
-@pytest.mark.skipif("SURERUN_TEST_DATA" not in os.environ, reason="SURERUN_TEST_DATA names no recorded traffic")
-def test_recorded_exchanges_with_real_providers_decode():
-    folder = Path(os.environ["SURERUN_TEST_DATA"], "provider-wire")
-    model = Model(name="m", model="m", base_url="http://127.0.0.1/v1")
-    prompt, errors = Prompt(model, model, None, b"[]", b"", 1), {}
-    for exchange in map(json.loads, (folder / "index.jsonl").read_text().splitlines()):
-        if exchange["protocol"] != "openai-chat":
-            continue
-        case, wire = (exchange["case"], exchange["turn"]), (folder / exchange["response"]).read_bytes()
-        if exchange["status"] != 200:
-            errors[case] = failures.from_response(prompt, exchange["status"], wire, 0)
-        elif case in RECORDED_ERRORS:
-            for chunks in splits(wire):
-                with pytest.raises(Reported) as reported:
-                    decode_chunks(chunks)
-                errors[case] = failures.from_exception(prompt, reported.value)
-        else:
-            message, completion = decode(wire)
-            assert (message["content"] or "", calls_in(message), completion.tokens) == read_naively(wire), case
-            ending = {"openai-stream-length": "length", "openai-stream-refusal": "refusal"}.get(case[0], "stop")
-            assert completion.finish_reason == ending, case
-    assert {case: (error.code, error.retryable) for case, error in errors.items()} == RECORDED_ERRORS

@@ -87,8 +87,16 @@ class ResponsesWriter(Writer):
         return {
             **_ECHOED,
             **given(self.request, *_ECHOED),
-            "id": self.id, "object": "response", "created_at": self.created, "model": self.model, "store": False,
-            "status": status, "output": output, "error": None, "incomplete_details": None, "usage": None,
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model,
+            "store": False,
+            "status": status,
+            "output": output,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
         }
 
     def _item_id(self, block: Block) -> str:
