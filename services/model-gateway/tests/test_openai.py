@@ -9,7 +9,7 @@ from aiohttp import web
 
 from surerun_kernel.definitions.models import Model
 from surerun_kernel.gateway.egress import AllowList, open_session
-from surerun_model_gateway.providers.abstract import Prompt, ProviderError
+from surerun_model_gateway.providers.abstract import Prompt, ProviderError, Tokens
 from surerun_model_gateway.providers.anthropic import Anthropic
 from surerun_model_gateway.providers.openai import OpenAI
 
@@ -157,7 +157,7 @@ async def test_a_server_may_ignore_the_wish_for_a_stream(bench):
     bench.answer = answer
     completion = await bench.ask()
     assert json.loads(completion.message) == {"role": "assistant", "content": "Hi"}
-    assert (completion.finish_reason, completion.tokens) == ("length", (4, 1))
+    assert (completion.finish_reason, completion.tokens) == ("length", Tokens(4, 1))
 
 
 @pytest.mark.parametrize(("server", "connections"), [("any", 1), ("llama.cpp", 3)])

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from surerun_model_gateway.providers import openai_wire
+from surerun_model_gateway.providers.abstract import Tokens
 from surerun_model_gateway.providers.openai_wire import Cut, Decoder, Malformed, Reported, TooLarge
 
 DONE = b"data: [DONE]\n\n"
@@ -69,7 +70,7 @@ def test_a_stream_decodes_alike_in_every_legal_framing(dress):
     wire = event({"role": "assistant", "content": "a\n\ndata: "}) + event({"content": "é"}, "stop", usage=usage) + DONE
     message, completion = decode(dress(wire))
     assert message == {"role": "assistant", "content": "a\n\ndata: é"}
-    assert (completion.finish_reason, completion.tokens) == ("stop", (9, 3))
+    assert (completion.finish_reason, completion.tokens) == ("stop", Tokens(9, 3, cached=8))
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
@@ -144,7 +145,7 @@ def test_reasoning_is_kept_for_the_next_turn_and_out_of_the_answer():
 @pytest.mark.parametrize(
     ("usage", "tokens"),
     [
-        ({"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 50}, (5, 45)),
+        ({"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 50}, Tokens(5, 45)),
         ({"prompt_tokens": 0, "completion_tokens": 0}, None),
         ({"prompt_tokens": -5, "completion_tokens": 2}, None),
         ({"prompt_tokens": 2**40, "completion_tokens": 2}, None),

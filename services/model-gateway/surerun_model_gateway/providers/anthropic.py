@@ -24,7 +24,7 @@ class _Messages:
 
     def body(self, prompt: Prompt) -> bytes:
         fields = dict(prompt.fields) if isinstance(prompt, Relayed) else _of_a_run(prompt)
-        limit = prompt.max_output_tokens or DEFAULT_MAX_TOKENS
+        limit = prompt.max_output_tokens or prompt.spec.max_output_tokens or DEFAULT_MAX_TOKENS
         fields["messages"] = reasoning.for_anthropic(fields["messages"], keep=self.returns_thinking)
         if not self.thinks_adaptively and _chosen_here(prompt) and fields.get("thinking") == {"type": "adaptive"}:
             config = dict(fields.pop("output_config", {}))
