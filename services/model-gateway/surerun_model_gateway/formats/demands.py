@@ -16,13 +16,14 @@ _USUAL_PRICE = {
 }
 _RUN_BY_THE_CLIENT = ("function", "custom", "bash_", "computer_", "memory_", "text_editor_")
 _TEXTUAL = frozenset({"text", "refusal", "thinking", "redacted_thinking", "tool_use", "tool_result"})
-_HIDDEN_PROMPT = 1024
-"""Anthropic adds instructions of its own for tools, for each built-in tool, and for structured output."""
+_BUILT_IN_TOOL_TOKENS = 4096
+"""Such a tool is only named in the request, and Anthropic adds its description."""
 
 
 def demand_of(fields: Json, size: int, output_limit: int | None, *, writes_cache: bool) -> Demand:
     images, opaque = 0, ""
     for part in parts_in(fields["messages"]):
+        writes_cache = writes_cache or "cache_control" in part
         if (kind := part.get("type")) in ("image", "image_url"):
             images, size = images + 1, size - len(inline_image(part))
         elif kind not in _TEXTUAL and not (kind == "document" and part["source"]["type"] == "text"):
@@ -36,11 +37,9 @@ def demand_of(fields: Json, size: int, output_limit: int | None, *, writes_cache
             unbounded = f"this `{name}`"
     if tools := fields.get("tools"):
         kinds = [tool.get("type") or "custom" for tool in tools]
-        size += _HIDDEN_PROMPT * (("custom" in kinds) + 2 * sum(kind not in ("function", "custom") for kind in kinds))
+        size += _BUILT_IN_TOOL_TOKENS * sum(kind not in ("function", "custom") for kind in kinds)
         if hosted := [kind for kind in kinds if not kind.startswith(_RUN_BY_THE_CLIENT)]:
             unbounded = f"the tool {named(hosted[0])}"
-    if "output_config" in fields:
-        size += _HIDDEN_PROMPT
     return Demand(max(size, 0), output_limit, fields.get("n") or 1, images, opaque, writes_cache, unbounded)
 
 

@@ -63,8 +63,7 @@ class PublicCall(Call):
         self._prepared: dict[str, Json] = {}
 
     def demand(self, target: Target) -> Demand:
-        provider, parameters = target.spec.provider, target.spec.parameters
-        size = len(self._body) + (len(orjson.dumps(parameters)) if parameters else 0)
+        provider, size = target.spec.provider, len(self._body)
         if self._form is EMBEDDINGS:
             if provider not in EMBEDDINGS.native_to:
                 raise Refused(
