@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from surerun_harness.clusters.local import LocalCluster
-from surerun_harness.drills import DRILLS, crash, oracles
+from surerun_harness.drills import DRILLS, crash, oracles, overspending
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +107,14 @@ async def test_r01_fails_when_nobody_takes_runs_over_or_lists_them(stack, sabota
     result = await DRILLS["R01"].run(stack)
 
     assert {"no_run_lost", "read_model"} <= set(result.violated)
+
+
+async def test_p10_fails_when_reservations_hold_nothing_and_unknown_costs_are_released(stack, sabotage, monkeypatch):
+    monkeypatch.setattr(overspending, "CATCH_UP_SECONDS", 0)
+    monkeypatch.setattr(overspending, "LIMIT", overspending.LIMIT / 2)
+    sabotage.rewrite("model_gateway.apply_writes", "WHERE held + w.amount > room", "WHERE w.amount > room")
+    sabotage.rewrite("model_gateway.apply_writes", "WHEN w.state = 'pending' THEN w.amount", "WHEN false THEN 0")
+
+    result = await DRILLS["P10"].run(stack)
+
+    assert {"within_budget", "ledger", "reconciled"} <= set(result.violated)

@@ -3,12 +3,21 @@
 To add one, write a module here that defines a `Drill`, and list it below.
 """
 
-from surerun_harness.drills import boundaries, chaos, crash, idempotency, injection, neighbours, takeover
+from surerun_harness.drills import boundaries, chaos, crash, idempotency, injection, neighbours, overspending, takeover
 from surerun_harness.drills.drill import Check, Drill, Result, Stage
 
 __all__ = ["DRILLS", "Check", "Drill", "Result", "Stage"]
 
 DRILLS = {
     drill.id: drill
-    for drill in (idempotency.P01, boundaries.P02, takeover.P03, neighbours.P09, injection.P11, crash.R01, chaos.CHAOS)
+    for drill in (
+        idempotency.P01,
+        boundaries.P02,
+        takeover.P03,
+        neighbours.P09,
+        overspending.P10,
+        injection.P11,
+        crash.R01,
+        chaos.CHAOS,
+    )
 }
