@@ -13,7 +13,6 @@ import aiohttp
 import click
 import orjson
 import uvloop
-from surerun_harness.isolation import loopback_only
 
 from benchmarks import gateway_systems, processes, report
 from benchmarks.gateway_mock import CHUNKS, PACE_SECONDS, PACED, PIECES, USAGE
@@ -22,12 +21,17 @@ from benchmarks.measures import Figures
 from benchmarks.mock import Mock
 from benchmarks.workload import Load, Refused, Task, drive, text
 from surerun_cli.stack import postgres
+from surerun_harness.isolation import loopback_only
 
 AT_ONCE = 32
 PEER = "Portkey x2"
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
-_REQUESTS = {"plain": {"model": MODEL}, "stream": {"model": MODEL, **_STREAMED}, "paced": {"model": PACED, **_STREAMED}}
+_REQUESTS: dict[str, dict[str, object]] = {
+    "plain": {"model": MODEL},
+    "stream": {"model": MODEL, **_STREAMED},
+    "paced": {"model": PACED, **_STREAMED},
+}
 _LABELS = {
     "plain": "request",
     "stream": f"{CHUNKS}-chunk stream",

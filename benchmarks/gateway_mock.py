@@ -33,7 +33,7 @@ def _event(choices: list[dict[str, object]], **fields: object) -> bytes:
 _MESSAGE = {"role": "assistant", "content": "".join(PIECES)}
 _WHOLE = _answer("chat.completion", [{"message": _MESSAGE, "finish_reason": "stop"}], usage=USAGE)
 _DELTAS = [{"role": "assistant", "content": PIECES[0]}, *({"content": piece} for piece in PIECES[1:])]
-_EVENTS = [
+EVENTS = [
     *(_event([{"delta": delta, "finish_reason": None}]) for delta in _DELTAS),
     _event([{"delta": {}, "finish_reason": "stop"}]),
     _event([], usage=USAGE),
@@ -52,7 +52,7 @@ async def _serve() -> None:
             return web.Response(body=_WHOLE, content_type="application/json")
         response, paced = web.StreamResponse(headers={"Content-Type": "text/event-stream"}), asked["model"] == PACED
         await response.prepare(request)
-        for event in _EVENTS:
+        for event in EVENTS:
             await response.write(event)
             if paced:
                 await asyncio.sleep(PACE_SECONDS)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import orjson
+
 from surerun_model_gateway.calls import Demand
 from surerun_model_gateway.formats.fields import Json, named
 
@@ -20,10 +22,11 @@ _BUILT_IN_TOOL_TOKENS = 4096
 """Such a tool is only named in the request, and Anthropic adds its description."""
 
 
-def demand_of(fields: Json, size: int, output_limit: int | None, *, writes_cache: bool) -> Demand:
+def demand_of(fields: Json, output_limit: int | None) -> Demand:
+    sent = orjson.dumps(fields)
+    size, writes_cache = len(sent), b'"cache_control"' in sent
     images, opaque = 0, ""
     for part in parts_in(fields["messages"]):
-        writes_cache = writes_cache or "cache_control" in part
         if (kind := part.get("type")) in ("image", "image_url"):
             images, size = images + 1, size - len(inline_image(part))
         elif kind not in _TEXTUAL and not (kind == "document" and part["source"]["type"] == "text"):

@@ -63,19 +63,18 @@ class PublicCall(Call):
         self._prepared: dict[str, Json] = {}
 
     def demand(self, target: Target) -> Demand:
-        provider, size = target.spec.provider, len(self._body)
+        provider = target.spec.provider
         if self._form is EMBEDDINGS:
             if provider not in EMBEDDINGS.native_to:
                 raise Refused(
                     "unsupported", f"Model `{target.spec.name}` is `provider: {provider}`, which has no embeddings."
                 )
-            return Demand(size, 0)
+            return Demand(len(self._body), 0)
         try:
-            fields = self._fields(target)
+            fields = self._translation(provider)
             if provider == "local":
                 _refuse_links(fields)
-            writes_cache = b'"cache_control"' in self._body or "cache_control" in fields
-            return demands.demand_of(fields, size, self._limit, writes_cache=writes_cache)
+            return demands.demand_of(fields, self._limit)
         except Untranslatable as error:
             raise Refused("unsupported", f"Model `{target.spec.name}` cannot be sent {error}.") from None
         except SHAPE_ERRORS as error:
@@ -114,9 +113,7 @@ class PublicCall(Call):
 
     def _fields(self, target: Target) -> Json:
         """The request in the target's format, over the Model's `parameters`."""
-        provider, parameters = target.spec.provider, target.spec.parameters
-        if (fields := self._prepared.get(provider)) is None:
-            fields = self._prepared[provider] = self._translated(provider)
+        fields, parameters = self._translation(target.spec.provider), target.spec.parameters
         if not parameters:
             return fields
         unused = () if fields.get("tools") else ("tool_choice", "parallel_tool_calls")
@@ -124,6 +121,11 @@ class PublicCall(Call):
         if isinstance(config := parameters.get("output_config"), dict):
             merged["output_config"] = config | (fields.get("output_config") or {})
         return merged
+
+    def _translation(self, provider: str) -> Json:
+        if provider not in self._prepared:
+            self._prepared[provider] = self._translated(provider)
+        return self._prepared[provider]
 
     def _translated(self, provider: str) -> Json:
         fields = {name: value for name, value in self._request.items() if name != "model" and name not in _LIMITS}
