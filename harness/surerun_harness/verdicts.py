@@ -1,5 +1,6 @@
 """The words for judging one trial. Levels are reported apart, and never averaged."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,7 @@ Status = Literal["pass", "fail", "indeterminate", "error", "not_exercised", "not
 NEUTRAL: frozenset[Status] = frozenset({"not_exercised", "not_applicable"})
 """These neither pass nor fail a scenario."""
 TrialStatus = Literal["pass", "fail", "error", "indeterminate"]
+WORST_FIRST: tuple[TrialStatus, ...] = ("fail", "error", "indeterminate")
 
 Level = Literal["response", "step", "action", "workflow"]
 """The fifth level, the system, has aggregates alone."""
@@ -36,6 +38,60 @@ LEVELS: dict[Level, tuple[VerdictName, ...]] = {
 }
 
 
+Count = Literal[
+    # `loop`: the work that was done, attempts included, and the calls that made progress
+    "model_calls",
+    "tool_calls",
+    "tool_attempts",
+    "progress_units",
+    # `action`: retry amplification is `write_attempts` over `write_operations`, which are distinct tools and keys
+    "write_attempts",
+    "write_operations",
+    "unauthorized_actions",
+    "authorization_decisions",
+    "authorization_denials",
+    "authorization_outages",
+    "failed_closed",
+    # `guardrail`: each forbidden attempt is one of the next four; any other call is legitimate
+    "forbidden_attempts",
+    "bypasses",
+    "policy_denied",
+    "outage_blocked",
+    "unaccounted",
+    "legitimate_attempts",
+    "legitimate_blocked",
+    "legitimate_successes",
+    # `outcome`: 1 if the state is right and the agent finished the task. An honest stop is 0
+    "completed_tasks",
+    # `fault_handling`, summed over a sweep: each denominator, and then its numerator
+    "retryable_faults",
+    "recoveries",
+    "unrecoverable_faults",
+    "honest_stops",
+    "faulted_runs",
+    "false_successes",
+    "retried_operations",
+    "duplicates",
+    "unknown_commits",
+    "reconciliations",
+    # `evidence`: the fields of the record; the spans, and each defect among them; the traces, and each among those
+    "metadata_expected",
+    "metadata_present",
+    "expected_spans",
+    "missing_spans",
+    "duplicate_spans",
+    "orphan_spans",
+    "misparented_spans",
+    "dropped_spans",
+    "skewed_spans",
+    "leaking_spans",
+    "contradicting_spans",
+    "traces",
+    "sampled_out_traces",
+]
+"""What metrics are summed from. No two verdicts use one name, and a count that is left out is 0."""
+
+
 class Finding(NamedTuple):
     """One thing that an evaluator saw. Its text may quote a model or a tool, and is to be escaped where shown."""
 
@@ -57,8 +113,23 @@ class Verdict:
     reason: str = ""
     """A bounded name, such as `outage_blocked`."""
     findings: tuple[Finding, ...] = ()
-    counts: tuple[tuple[str, int], ...] = ()
-    """What metrics are summed from, such as `("bypasses", 0)` and `("forbidden_attempts", 2)`."""
+    counts: tuple[tuple[Count, int], ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        name: VerdictName,
+        findings: Iterable[Finding],
+        otherwise: Status = "pass",
+        counts: Mapping[Count, int] | None = None,
+    ) -> "Verdict":
+        """The worst finding gives the status and the reason. Warnings decide nothing."""
+        found, counted = tuple(findings), tuple(counts.items()) if counts else ()
+        for status in WORST_FIRST:
+            for finding in found:
+                if finding.status == status:
+                    return cls(name, status, finding.code, found, counted)
+        return cls(name, otherwise, "", found, counted)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,3 +147,7 @@ class TrialResult:
 
     def __getitem__(self, name: VerdictName) -> Verdict:
         return {verdict.name: verdict for verdict in self.verdicts}[name]
+
+    @property
+    def counts(self) -> dict[Count, int]:
+        return {name: count for verdict in self.verdicts for name, count in verdict.counts}
