@@ -41,6 +41,7 @@ class Sabotage:
 @pytest.fixture
 def sabotage(stack):
     with psycopg.connect(stack.connection.database, autocommit=True) as admin:
+        admin.execute("SET check_function_bodies = off")  # they name types in their own schemas
         yield (sabotage := Sabotage(admin))
         for repair in reversed(sabotage.repairs):
             admin.execute(repair)
