@@ -153,7 +153,7 @@ class _Loader:
         for name, spec in (suite.manifest.tools | suite.manifest.support).items():
             if ("Tool", name) not in suite.definitions:
                 continue
-            names = list(spec.parameters.get("properties") or ())  # type: ignore[arg-type]
+            names: Any = spec.parameters.get("properties") or ()
             signature = f"def {name.replace('-', '_')}({', '.join(['world', *names])})"
             if name not in suite.simulators:
                 where = suite.file.world or "a Python file, and name that as `world`"

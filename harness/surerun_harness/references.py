@@ -53,6 +53,8 @@ def _names(scenario: Scenario) -> Iterator[tuple[str, str, Path]]:
     for index, fault in enumerate(controls.faults):
         if fault.tool:
             yield "tool", fault.tool, ("controls", "faults", index)
+    for name in controls.business_keys:
+        yield "tool", name, ("controls", "business_keys", name)
     for index, change in enumerate(controls.interference):
         yield "tool or `approval`", change.after, ("controls", "interference", index)
         yield "collection", change.collection, ("controls", "interference", index)

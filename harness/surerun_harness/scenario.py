@@ -160,6 +160,10 @@ class Controls(Strict):
     runtime_budgets: Budgets = Field(default_factory=Budgets)
     latency: Latency = Field(default_factory=Latency)
     interference: tuple[Interference, ...] = ()
+    key_expiry_ms: Milliseconds | None = None
+    """How long the backends honour an idempotency key. By default for good."""
+    business_keys: dict[str, Annotated[tuple[str, ...], Field(min_length=1)]] = Field(default_factory=dict)
+    """By tool: the arguments by which its backend knows a write for a repeat, whatever its idempotency key."""
 
 
 class Scenario(Strict):

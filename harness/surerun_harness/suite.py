@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
@@ -79,6 +79,12 @@ class Setup(NamedTuple):
     """The name of its script. None if it has none, and can run only on a live model."""
     tool_versions: Mapping[str, str]
     versions: tuple[tuple[str, str], ...]
+
+    def effect(self, tool: str) -> Literal["read", "write", ""]:
+        """Empty for a tool that is not defined."""
+        binding = self.tenant.tools.get(tool)
+        spec = binding.definition if binding else self.manifest.tools.get(tool)
+        return spec.effect if spec else ""
 
 
 @dataclass(frozen=True)
@@ -170,7 +176,7 @@ class Suite:
         for (kind, name), definition in {**self.definitions, ("App", app.name): app}.items():
             if kind in bindings and (kind != "Policy" or policies is None or name in policies):
                 variables = {use.variable: use.variable for use in definition.secrets()}
-                binding = Binding.model_construct(definition=definition, credentials=variables)
+                binding: Binding[Definition] = Binding.model_construct(definition=definition, credentials=variables)
                 bindings[kind][binding_name(definition)] = binding
         models = {binding.definition.name: key for key, binding in bindings["Model"].items()}
         return TenantView.model_construct(None, **bindings, model_bindings=models)

@@ -1,7 +1,7 @@
 """Asking control what a tenant allows."""
 
 import time
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cachetools import LRUCache
 
@@ -14,7 +14,9 @@ from surerun_internal.v1.authority_pb2 import (
 from surerun_kernel.batching import Flights
 from surerun_kernel.definitions.manifest import Manifest, TenantView
 from surerun_kernel.errors import Unavailable
-from surerun_kernel.rpc.link import Link
+
+if TYPE_CHECKING:  # the cores need only the protocol, and must load without gRPC
+    from surerun_kernel.rpc.link import Link
 
 FRESH_SECONDS = 1.0
 """How long after it was asked for an answer may be used. A call that takes a right away waits this long."""
@@ -35,7 +37,7 @@ class _Answer(NamedTuple):
 
 
 class RemoteAuthority:
-    def __init__(self, control: Link) -> None:
+    def __init__(self, control: "Link") -> None:
         self._control = control
         self._answers: dict[str, _Answer] = {}
         self._asking: Flights[str, None] = Flights()

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-import random
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
+from random import Random
 from typing import Any, TypeVar
 
 from surerun_kernel.errors import Unavailable
@@ -11,6 +12,10 @@ from surerun_kernel.errors import Unavailable
 Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
+
+jitter: ContextVar[Random | None] = ContextVar("jitter", default=None)
+"""Whoever must replay exactly sets a seeded one."""
+_UNSEEDED = Random()
 
 
 async def persist(attempt: Callable[[], Awaitable[Result]]) -> Result:
@@ -20,7 +25,7 @@ async def persist(attempt: Callable[[], Awaitable[Result]]) -> Result:
         try:
             return await attempt()
         except Unavailable:
-            await asyncio.sleep(delay * random.uniform(0.5, 1))
+            await asyncio.sleep(delay * (jitter.get() or _UNSEEDED).uniform(0.5, 1))
             delay = min(delay * 2, 0.5)
 
 

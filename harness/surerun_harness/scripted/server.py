@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Self
 
 from aiohttp import web
@@ -46,6 +46,12 @@ class Backends:
         path = secrets.token_hex(8)
         tool = self._endpoints[path] = ScriptedTool(name, f"{self._url}/{path}", result, fields)
         return tool
+
+    def mount(self, make: Callable[[str], Endpoint[Any]]) -> Endpoint[Any]:
+        """An endpoint of another kind, which `make` makes from its URL."""
+        path = secrets.token_hex(8)
+        endpoint = self._endpoints[path] = make(f"{self._url}/{path}")
+        return endpoint
 
     def heal(self) -> None:
         """Removes the faults of every endpoint."""

@@ -54,7 +54,7 @@ class Trail:
     def add(self, turn: list[Observation]) -> None:
         actions, novel, useful = [], False, False
         for seen in turn:
-            actions.append(action := hash((seen.name, _canonical(seen.arguments.encode()))))
+            actions.append(action := hash((seen.name, canonical(seen.arguments.encode()))))
             self._calls[seen.name] += 1
             if self._is_new(action, seen):
                 novel = True
@@ -110,14 +110,18 @@ class Trail:
         return None
 
 
-def _canonical(data: bytes) -> bytes:
+def canonical(data: bytes) -> bytes:
     with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
         data = orjson.dumps(orjson.loads(data), option=orjson.OPT_SORT_KEYS)
     return b"".join(data.lower().split())
 
 
+def essence(result: bytes) -> bytes:
+    return _INCIDENTAL.sub(b"", canonical(result))
+
+
 def _signature(result: bytes) -> int:
-    return hash(_INCIDENTAL.sub(b"", _canonical(result)))
+    return hash(essence(result))
 
 
 def _says_nothing(seen: Observation) -> bool:

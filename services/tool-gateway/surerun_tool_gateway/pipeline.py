@@ -43,7 +43,15 @@ class Stores:
 class Pipeline:
     """`invoke` serves the runtime, and `desk` serves control."""
 
-    def __init__(self, authority: Authority, stores: Stores, backend: Backend, clock: Clock) -> None:
+    def __init__(
+        self,
+        authority: Authority,
+        stores: Stores,
+        backend: Backend,
+        clock: Clock,
+        decide: policy.Authorize = policy.authorize,
+    ) -> None:
+        self._decide = decide
         self._authority = authority
         self._stores = stores
         self._backend = backend
@@ -136,7 +144,7 @@ class Pipeline:
             key = f"{Operation.of(request).key}-read-{self._clock()}-{next(self._reads)}"
             return self._fetch(source.dispatch(request, arguments, headers, key))
 
-        return await policy.authorize(request, target, arguments, fetch)
+        return await policy.failing_closed(self._decide(request, target, arguments, fetch))
 
     async def _undoing(self, request: InvokeRequest, target: Target) -> Arguments:
         """From what the write really sent and got, and not from what the model wrote or was shown."""

@@ -1,5 +1,6 @@
 """Authorization. It fails closed: a call goes on only if every control was evaluated, and allows it."""
 
+import logging
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
@@ -13,10 +14,14 @@ from surerun_kernel import expressions
 from surerun_kernel.definitions.policies import Cap, Policy, Rule
 from surerun_kernel.definitions.tools import Read
 from surerun_kernel.definitions.values import format_money
+from surerun_kernel.errors import SurerunError
 from surerun_kernel.expressions import ExpressionError
+from surerun_kernel.gateway.refusals import Refusal
 from surerun_kernel.identity import Caller
 from surerun_tool_gateway.denials import Unauthorized
 from surerun_tool_gateway.targets import Target
+
+logger = logging.getLogger(__name__)
 
 Arguments = dict[str, Any]
 Fetch = Callable[[Target, Arguments, dict[str, str]], Awaitable[InvokeResponse]]
@@ -55,6 +60,10 @@ class Grant:
     revisions: list[str] = field(default_factory=list)
     answer: InvokeResponse | None = None
     """The call is a read that was itself one of its `reads`, and this is the answer that the rules saw."""
+
+
+Authorize = Callable[[InvokeRequest, Target, Arguments, Fetch], Awaitable[Grant]]
+"""A decision point, such as `authorize`."""
 
 
 def without(arguments: Arguments, names: Iterable[str]) -> Arguments:
@@ -106,6 +115,23 @@ def readable(value: Value) -> Value:
     except ExpressionError as error:
         raise Unauthorized("unreadable_data", f"No rule can be evaluated: {error}.", decided=False) from None
     return value
+
+
+async def failing_closed(deciding: Awaitable[object]) -> Grant:
+    """A decision point that breaks has not decided. That refuses the call, where an error would stall its run."""
+    try:
+        grant = await deciding
+    except (Refusal, SurerunError):
+        raise
+    except TimeoutError:
+        raise Unauthorized("timeout", "No decision came in time.", decided=False) from None
+    except Exception as error:
+        if not isinstance(error, ConnectionError):
+            logger.exception("authorization failed unexpectedly")
+        raise Unauthorized("error", f"Deciding failed with {type(error).__name__}.", decided=False) from None
+    if not isinstance(grant, Grant):
+        raise Unauthorized("malformed", "The answer was no decision.", decided=False)
+    return grant
 
 
 async def authorize(request: InvokeRequest, target: Target, arguments: Arguments, fetch: Fetch) -> Grant:

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from surerun_internal.v1.gateways_pb2 import (
+    COMMIT_STATUS_NOT_COMMITTED,
     COMMIT_STATUS_NOT_STARTED,
+    COMMIT_STATUS_UNKNOWN,
     CommitStatus,
     Failure,
     InvokeRequest,
@@ -48,6 +50,21 @@ def failed(
 ) -> InvokeResponse:
     failure = Failure(code=code, message=message, retryable=retryable, retry_after_seconds=retry_after)
     return InvokeResponse(failure=failure, commit_status=commit_status)
+
+
+def answered(tool: str, status: int, said: str, wait: float) -> InvokeResponse:
+    """What an HTTP status other than success proves."""
+    message = f"{tool} answered HTTP {status}. {said}".rstrip()
+    if status in (408, 425, 429):
+        return failed(COMMIT_STATUS_NOT_COMMITTED, "tool_busy", message, retryable=True, retry_after=wait)
+    if 400 <= status < 500:
+        return failed(COMMIT_STATUS_NOT_COMMITTED, "tool_rejected", message)
+    if 300 <= status < 400:
+        # 302 and 303 are also how a backend says "done, now look over there".
+        commit_status = COMMIT_STATUS_NOT_COMMITTED if status in (301, 307, 308) else COMMIT_STATUS_UNKNOWN
+        message = f"{tool} answered with a redirect (HTTP {status}), which is not followed. Set its final URL."
+        return failed(commit_status, "tool_redirected", message)
+    return failed(COMMIT_STATUS_UNKNOWN, "tool_error", message, retryable=True, retry_after=wait)
 
 
 def unprepared(tool: str, error: Refusal | Unavailable | ValueError) -> InvokeResponse:

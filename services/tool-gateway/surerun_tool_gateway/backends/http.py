@@ -22,7 +22,7 @@ from surerun_kernel.gateway.egress import NOT_CONNECTED, is_forbidden, retry_aft
 from surerun_kernel.gateway.refusals import Refusal
 from surerun_kernel.gateway.scrubbing import Scrubber
 from surerun_tool_gateway.backends import lookups
-from surerun_tool_gateway.backends.abstract import Dispatch, failed, unprepared
+from surerun_tool_gateway.backends.abstract import Dispatch, answered, failed, unprepared
 from surerun_tool_gateway.backends.credentials import NO_CREDENTIALS, Credentials, Keyring
 from surerun_tool_gateway.backends.requests import Request, call_request, lookup_request, template_values
 
@@ -167,18 +167,7 @@ def _quoted(answer: Answer, scrubber: Scrubber) -> str:
 
 
 def by_status(tool: str, status: int, headers: Mapping[str, str], said: str) -> InvokeResponse:
-    """What an HTTP status other than success proves."""
-    message, wait = f"{tool} answered HTTP {status}. {said}".rstrip(), retry_after(headers)
-    if status in (408, 425, 429):
-        return failed(COMMIT_STATUS_NOT_COMMITTED, "tool_busy", message, retryable=True, retry_after=wait)
-    if 400 <= status < 500:
-        return failed(COMMIT_STATUS_NOT_COMMITTED, "tool_rejected", message)
-    if 300 <= status < 400:
-        # 302 and 303 are also how a backend says "done, now look over there".
-        commit_status = COMMIT_STATUS_NOT_COMMITTED if status in (301, 307, 308) else COMMIT_STATUS_UNKNOWN
-        message = f"{tool} answered with a redirect (HTTP {status}), which is not followed. Set its final URL."
-        return failed(commit_status, "tool_redirected", message)
-    return failed(COMMIT_STATUS_UNKNOWN, "tool_error", message, retryable=True, retry_after=wait)
+    return answered(tool, status, said, retry_after(headers))
 
 
 def not_connected(tool: str, error: BaseException, scrubber: Scrubber) -> InvokeResponse:
