@@ -7,10 +7,6 @@ from contextvars import ContextVar
 from dataclasses import replace
 
 import orjson
-from surerun_model_gateway.dispatch import Dispatcher
-from surerun_model_gateway.memory_ledger import MemoryLedger
-from surerun_model_gateway.rates import Rates
-from surerun_model_gateway.routing import Router
 
 from surerun_harness.faults import FaultSpec
 from surerun_harness.record import ModelCall
@@ -20,7 +16,11 @@ from surerun_harness.script import FixtureMismatch
 from surerun_internal.v1.gateways_pb2 import CompleteRequest, CompleteResponse
 from surerun_kernel.authority import Authority
 from surerun_model_gateway.completions import Completions
+from surerun_model_gateway.dispatch import Dispatcher
+from surerun_model_gateway.memory_ledger import MemoryLedger
 from surerun_model_gateway.providers.abstract import Completion, Prompt, ProviderError
+from surerun_model_gateway.rates import Rates
+from surerun_model_gateway.routing import Router
 
 _turn: ContextVar[str] = ContextVar("turn")
 """The action id of the model turn under way, which a provider is not told."""

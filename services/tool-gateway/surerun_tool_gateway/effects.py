@@ -15,8 +15,7 @@ from surerun_internal.v1.gateways_pb2 import (
 )
 from surerun_kernel.clock import SECOND, Clock
 from surerun_kernel.errors import Unavailable
-from surerun_kernel.gateway.fences import superseded
-from surerun_kernel.gateway.refusals import Refusal
+from surerun_kernel.gateway.refusals import Refusal, superseded
 from surerun_tool_gateway.approvals import Pending
 from surerun_tool_gateway.backends import Backend, failed
 from surerun_tool_gateway.denials import Denials, Unauthorized
