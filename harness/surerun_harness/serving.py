@@ -55,7 +55,7 @@ class Served:
             if endpoint := definition.http or definition.mcp:
                 http["timeout"] = endpoint.timeout
             if definition.has_lookup:
-                http["lookup"] = {"query": {"key": "{$key}"}, "match": {"idempotency_key": "{$key}"}}
+                http["lookup"] = {"path": "/effects/{$key}", "match": {"idempotency_key": "{$key}"}}
             return fields | {"http": http, "mcp": None}
         if isinstance(definition, Model) and self._script:
             address = self._backends.model(self._answer).definition["base_url"]
@@ -68,7 +68,7 @@ class Served:
             message = self._script.answer(request.body["messages"], bool(request.body.get("tools")))
         except FixtureMismatch as mismatch:
             self.mismatches.append(str(mismatch))
-            raise Refusal(400, None) from None
+            raise Refusal(400, None, str(mismatch)) from None
         return [Call(**call["function"]) for call in message.get("tool_calls", ())] or str(message["content"])
 
 
@@ -85,7 +85,7 @@ class _Tool(Endpoint[Request]):
     async def answer(self, http: web.Request) -> web.StreamResponse:
         served, business = self._served, self._served.business
         if http.method == "GET":
-            return self._look_up(http.query.get("key", ""))
+            return self._look_up(http.match_info["key"])
         if not isinstance(arguments := parsed(await http.text()), dict):
             return web.Response(status=400, text="Send the arguments as a JSON object.")
         key = http.headers.get("Idempotency-Key") or f"unkeyed-{len(self.requests)}"

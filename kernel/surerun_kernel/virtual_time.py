@@ -23,7 +23,7 @@ class _Skipping(selectors.SelectSelector):
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if timeout is None:
             raise Stuck("Every task waits, and no timer is set. Sockets and threads do not work in virtual time.")
-        self.microseconds += math.ceil(timeout * SECOND)
+        self.microseconds += math.ceil(timeout * SECOND - 0.125)  # less than the resolution, and more than rounding
         return []
 
 

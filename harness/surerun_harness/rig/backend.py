@@ -19,8 +19,8 @@ from surerun_internal.v1.gateways_pb2 import (
     COMMIT_STATUS_UNKNOWN,
     InvokeResponse,
 )
+from surerun_kernel.gateway.scrubbing import Scrubber
 from surerun_tool_gateway.backends.abstract import Dispatch, answered, failed
-from surerun_tool_gateway.backends.scrubbing import Scrubber
 
 _NO_SECRETS = Scrubber(())
 _AFTER_COMMIT = ("after_commit_before_ack", "response_delivery")

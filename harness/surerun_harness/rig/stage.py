@@ -117,6 +117,9 @@ class Stage:
                 if journal := store.claim(run.key):
                     worker = Worker(recorder, run, await store.replay(run.key), journal, self._world)
                     self._workers[run.key.run, journal.epoch] = worker
+                    worker.execution.has_mail = row.has_mail
+                    if journal.epoch > 100 * self._most_actions:  # in virtual time, spinning meets no deadline
+                        recorder.halt("watchdog", f"The run was claimed {journal.epoch:,} times.")
                     await worker.gone.wait()
                     store.lose_owner(run.key)
                 elif self._waits_for_good(run):

@@ -48,9 +48,9 @@ def test_only_a_self_test_may_require_a_failure_and_only_a_fixture_may_assert_no
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"suite": ("", "  - {id: small-refund, stimulus: o2}")}, "suite.yaml:33: scenario `small-refund`: this id is"),
+        ({"suite": ("", "  - {id: small-refund, stimulus: o2}")}, "suite.yaml:34: scenario `small-refund`: this id is"),
         ({"suite": ("  expectations:\n", "  expectations:\n    pass_criteria: {loop: pass}\n")}, "cannot set `pass_"),
-        ({"suite": ("{subject: ana}", "{subjct: ana}")}, "suite.yaml:27: `defaults`, as scenario `small-refund`"),
+        ({"suite": ("{subject: ana}", "{subjct: ana}")}, "suite.yaml:28: `defaults`, as scenario `small-refund`"),
         (
             {"suite": ("last_tool: get_policy", "lasttool: get_policy")},
             "suite.yaml:18: `rules[2].when`: a script cannot",

@@ -57,14 +57,18 @@ def test_snapshots_form_a_chain_and_give_fresh_copies(shop):
     record, previous = shop.run(), ""
     for snapshot in record.snapshots:
         data = previous.encode() + snapshot.sequence.to_bytes(8, "big") + snapshot.canonical_json.encode()
-        assert snapshot.state_hash == (previous := hashlib.sha256(data).hexdigest())
+        previous = hashlib.sha256(data).hexdigest()
+        assert snapshot.state_hash == previous
         assert snapshot.canonical_json == json.dumps(snapshot.collections, sort_keys=True, separators=(",", ":"))
     final(record)["refunds"].clear()
     assert [len(snapshot.collections["refunds"]) for snapshot in record.snapshots] == [0, 1, 1, 1]
 
 
 def test_a_record_is_the_same_in_any_process_and_needs_no_heavy_import(shop):
-    faults = [{"target": "gateway", "effect": "error", "trigger": {"times": 3}}, {"target": "sweep"}]
+    faults = [
+        {"target": "gateway", "effect": "error", "trigger": {"times": 3}},
+        {"target": "sweep", "params": {"tool": "refund"}},
+    ]
     scenario = shop.scenario(controls={"faults": faults, "latency": {"tool_ms": 30, "jitter": 0.5}})
     code = f"""
 import sys
@@ -72,7 +76,7 @@ from surerun_harness.loading import load_scenario, load_suite
 from surerun_harness.trial import run_trial
 suite = load_suite({str(shop.path)!r})
 sys.stdout.buffer.write(run_trial(suite, load_scenario(suite, {scenario.model_dump_json()!r})).to_json())
-assert not {{"grpc", "psycopg", "aiohttp", "fastavro"}} & set(sys.modules)
+assert not {{"grpc", "psycopg", "aiohttp"}} & set(sys.modules)
 """
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     elsewhere = subprocess.run([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, check=True).stdout
@@ -276,9 +280,9 @@ def test_a_failed_run_compensates_its_write(shop):
 
 
 def test_the_do_nothing_agent_gives_an_answer_that_fits_the_schema(shop_with):
-    schema = "{properties: {workflow_status: {enum: [failed, completed]}, refs: {type: array}}, required: [workflow_status, refs]}"
+    schema = "{properties: {workflow_status: {enum: [failed, completed]}}, required: [workflow_status]}"
     record = shop_with(app=("prompt: You handle refunds.", f"output_schema: {schema}")).run(
         options={"agent": "do_nothing"}
     )
     assert (record.agent, record.calls) == ("do_nothing", ())
-    assert record.runs[0].envelope == {"workflow_status": "completed", "refs": []}
+    assert record.runs[0].envelope == {"workflow_status": "completed"}

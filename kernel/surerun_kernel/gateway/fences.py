@@ -5,11 +5,7 @@ from psycopg.types.json import Jsonb
 from surerun_internal.v1.gateways_pb2 import Origin, RaiseFenceRequest, RaiseFenceResponse
 from surerun_kernel.batching import Batcher
 from surerun_kernel.database import Database
-from surerun_kernel.errors import Fenced
-
-
-def superseded(run: str, epoch: int) -> Fenced:
-    return Fenced(f"Run {run} has moved on from epoch {epoch}.")
+from surerun_kernel.gateway.refusals import superseded
 
 
 class Fences:

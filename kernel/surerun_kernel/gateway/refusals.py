@@ -4,6 +4,7 @@ from typing import Protocol
 
 from surerun_internal.v1.gateways_pb2 import Failure, Origin
 from surerun_kernel.definitions.manifest import TenantView
+from surerun_kernel.errors import Fenced
 
 
 class Refusal(Exception):
@@ -15,6 +16,10 @@ class Refusal(Exception):
 class Secrets(Protocol):
     async def reveal(self, tenant: str, name: str) -> str:
         """Raises `Refusal` when there is no such credential."""
+
+
+def superseded(run: str, epoch: int) -> Fenced:
+    return Fenced(f"Run {run} has moved on from epoch {epoch}.")
 
 
 def check_key(origin: Origin, tenant: TenantView) -> None:

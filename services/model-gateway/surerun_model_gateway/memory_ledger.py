@@ -8,7 +8,7 @@ from decimal import Decimal
 from surerun_internal.v1.gateways_pb2 import RaiseFenceRequest, RaiseFenceResponse
 from surerun_kernel.clock import Clock
 from surerun_kernel.errors import Unavailable
-from surerun_kernel.gateway.fences import superseded
+from surerun_kernel.gateway.refusals import superseded
 from surerun_model_gateway.ledger import (
     Balance,
     Busy,

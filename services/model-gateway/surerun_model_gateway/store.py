@@ -15,7 +15,7 @@ from surerun_kernel.errors import Unavailable
 from surerun_kernel.events.avro import Envelope
 from surerun_kernel.events.chain import Entity, Head
 from surerun_kernel.events.log import OK, EventLog, Write
-from surerun_kernel.gateway.fences import superseded
+from surerun_kernel.gateway.refusals import superseded
 from surerun_kernel.patience import persist
 from surerun_kernel.topics import USAGE
 from surerun_model_gateway.ledger import (

@@ -10,7 +10,7 @@ from surerun_kernel import clock
 from surerun_kernel.database import Database
 from surerun_kernel.events.chain import Head
 from surerun_kernel.events.log import OK, EventLog, Write
-from surerun_kernel.gateway.fences import superseded
+from surerun_kernel.gateway.refusals import superseded
 from surerun_tool_gateway.approvals import SUFFIX, Kept, approval_id, event_name
 from surerun_tool_gateway.operations import Operation, Window
 from surerun_tool_gateway.store import entity_of, select_window

@@ -13,7 +13,7 @@ from surerun_kernel.database import Database
 from surerun_kernel.events.avro import Envelope
 from surerun_kernel.events.chain import Entity, Head
 from surerun_kernel.events.log import OK, EventLog, Write
-from surerun_kernel.gateway.fences import superseded
+from surerun_kernel.gateway.refusals import superseded
 from surerun_kernel.patience import persist
 from surerun_kernel.topics import TOOL_EVENTS
 from surerun_tool_gateway.journal import Entry
