@@ -5,7 +5,7 @@ BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I proto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy
 PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test lint contracts proto pin bench bench-gateway drills
+.PHONY: demo test lint contracts proto pin bench bench-gateway drills drill-serving
 
 demo: .venv/ready
 	$(BIN)/surerun demo $(ARGS)
@@ -25,12 +25,16 @@ contracts: .venv/ready
 drills: .venv/ready
 	mkdir -p .build/drills
 	cd .build/drills && failed= && \
-	for drill in $$(../../$(BIN)/python -c 'from surerun_harness.drills import DRILLS; print(*DRILLS)' || echo '?'); do \
+	for drill in $$(../../$(BIN)/python -c 'from surerun_harness.drills import DRILLS; print(*sorted({*DRILLS} - {"P16"}))' || echo '?'); do \
 		for profile in '' --kafka; do \
 			../../$(BIN)/surerun drill "$$drill" $$profile || failed="$$failed $$drill$$profile"; \
 		done; \
 	done; \
 	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
+
+drill-serving: .venv/ready
+	mkdir -p .build/drills
+	cd .build/drills && ../../$(BIN)/surerun drill P16 $(ARGS)
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks.agent_loop $(ARGS)

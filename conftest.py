@@ -13,6 +13,7 @@ keeps to a tenant and a consumer group of its own. It has `url(service)`, `admin
 """
 
 import asyncio
+import os
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +32,8 @@ from surerun_cli.stack.ports import Claims
 from surerun_cli.stack.records import Record
 from surerun_cli.stack.supervisor import supervise
 from surerun_kernel.provisioning import Installation, provision
+
+os.environ["SURERUN_LOCAL_SERVING"] = "engine"  # a test that wants Ray asks for it, in a network namespace
 
 
 def _finish(work, seconds=90):

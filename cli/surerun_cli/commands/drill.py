@@ -3,15 +3,19 @@
 import asyncio
 import json
 import signal
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
 from surerun_cli.commands.conventions import json_option
 from surerun_cli.render.output import console, print_json, print_table, remark, say, styled
+from surerun_cli.stack import java, postgres
 from surerun_harness.clusters.abstract import ClusterError
 from surerun_harness.clusters.local import LocalCluster
-from surerun_harness.drills import DRILLS, Result
+from surerun_harness.drills import DRILLS, Drill, Result
+from surerun_harness.isolation import loopback_only
 
 
 @click.command(epilog="\b\nDrills:\n" + "\n".join(f"  {each.id:5}  {each.title}." for each in DRILLS.values()))
@@ -36,7 +40,7 @@ def drill(id: str, kafka: bool, seed: int | None, size: int | None, out: Path | 
     chosen = DRILLS[id]
     if not chosen.size and (seed, size) != (None, None):
         raise click.UsageError(f"{id} is the same every time. Leave out --seed and --size.")
-    cluster = LocalCluster(kafka=kafka, scale=chosen.scale)
+    cluster = LocalCluster(kafka=kafka, scale=chosen.scale, **chosen.settings)
     out = out or Path(f"drill-{id}-{cluster.profile}.json")
     if not out.parent.is_dir():
         raise click.BadParameter(f"there is no folder {out.parent}. Make it first.", param_hint="--out")
@@ -44,7 +48,7 @@ def drill(id: str, kafka: bool, seed: int | None, size: int | None, out: Path | 
         signal.signal(number, signal.default_int_handler)
     remark(f"{id}: {chosen.title}. Starting a stack in the {cluster.profile} profile; a first start downloads it.")
     try:
-        with cluster:
+        with _network_for(chosen, kafka), cluster:
             result = asyncio.run(chosen.run(cluster, seed=seed or 0, size=size))
     except ClusterError as error:
         raise click.ClickException(str(error)) from error
@@ -54,11 +58,32 @@ def drill(id: str, kafka: bool, seed: int | None, size: int | None, out: Path | 
         _show(result)
     try:
         out.write_text(json.dumps(result.to_json(), indent=2) + "\n")
+        _plot(chosen, result, out.with_name(f"{out.stem}.png"))
     except OSError as error:
         raise click.ClickException(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
     remark(f"The result is in {out}.")
     if not result.passed:
         raise SystemExit(1)
+
+
+def _network_for(chosen: Drill, kafka: bool) -> AbstractContextManager[object]:
+    if not chosen.prepare:
+        return nullcontext()
+    chosen.prepare()
+    postgres.install()
+    if kafka:
+        java.install()
+    return loopback_only()
+
+
+def _plot(chosen: Drill, result: Result, path: Path) -> None:
+    if not (chosen.plot and result.series):
+        return
+    if find_spec("matplotlib"):
+        chosen.plot(result, path)
+        remark(f"The plot is in {path}.")
+    else:
+        remark("For a plot, run `pip install 'surerun[plots]'` first.")
 
 
 def _show(result: Result) -> None:

@@ -15,7 +15,7 @@ import click
 from surerun import Client
 
 # Every other setting is left out, because it could point at the user's own stack, database or broker.
-_KEPT_SETTINGS = {"SURERUN_CACHE", "SURERUN_CONDA_CHANNEL", "SURERUN_MAVEN_URL", "SURERUN_LOCAL_MODELS"}
+_KEPT_SETTINGS = ("SURERUN_CACHE", "SURERUN_CONDA_CHANNEL", "SURERUN_MAVEN_URL", "SURERUN_LOCAL_")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -31,7 +31,7 @@ class Stack:
         return {process["name"]: process["pid"] for process in status["processes"]}
 
     def command(self, *arguments: str) -> bytes:
-        kept = {k: v for k, v in os.environ.items() if k in _KEPT_SETTINGS or not k.startswith("SURERUN_")}
+        kept = {k: v for k, v in os.environ.items() if k.startswith(_KEPT_SETTINGS) or not k.startswith("SURERUN_")}
         # The user's own model server may be on a private network.
         own = {"SURERUN_HOME": str(self.home), "SURERUN_EGRESS_ALLOW": "public,private,loopback"}
         command = [sys.executable, "-P", "-m", "surerun_cli", *arguments]

@@ -18,9 +18,10 @@ KAFKA_OPTIONS = {"session.timeout.ms": "3000"}
 _INHERITED = frozenset(
     {"PATH", "HOME", "USER", "TMPDIR", "TZ", "LANG", "PYTHONPATH", "LD_LIBRARY_PATH"}
     | {"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}
-    | {"SURERUN_LOG_LEVEL", "SURERUN_CONDA_CHANNEL", "SURERUN_LOCAL_MODELS", "SURERUN_MCP_COMMANDS"}
+    | {"SURERUN_LOG_LEVEL", "SURERUN_CONDA_CHANNEL", "SURERUN_MCP_COMMANDS"}
 )
 _INHERITED_PREFIXES = ("OTEL_", "HF_", "SSL_", "LC_", "XDG_")
+_SERVING_PREFIXES = ("SURERUN_LOCAL_", "SURERUN_RAY_", "CUDA_", "NCCL_", "VLLM_")
 
 
 def installation_of(home: Home, plan: Plan) -> Installation:
@@ -35,7 +36,9 @@ def write_settings(home: Home, plan: Plan) -> None:
         stale.unlink()
     for name in plan.replicas:
         settings = _shared_settings(home, plan, installation, name) | _own_settings(home, plan, plan.replicas[name])
-        environment = _inherited() | {f"SURERUN_{setting}": value for setting, value in settings.items()}
+        environment = _inherited(plan.replicas[name]) | {
+            f"SURERUN_{setting}": value for setting, value in settings.items()
+        }
         write_json(home.run / f"{name}.json", environment)
     connection = {
         "grpc": plan.address("control"),
@@ -53,8 +56,9 @@ def program(home: Home, plan: Plan, name: str) -> Program:
     return Program(name, [sys.executable, "-m", module], read_json(home.run / f"{name}.json"))
 
 
-def _inherited() -> dict[str, str]:
-    kept = {name for name in os.environ if name.upper() in _INHERITED or name.startswith(_INHERITED_PREFIXES)}
+def _inherited(service: str) -> dict[str, str]:
+    prefixes = _INHERITED_PREFIXES + (_SERVING_PREFIXES if service == "model-gateway" else ())
+    kept = {name for name in os.environ if name.upper() in _INHERITED or name.startswith(prefixes)}
     return {name: os.environ[name] for name in sorted(kept)} | {"no_grpc_proxy": LOOPBACK}
 
 

@@ -34,7 +34,7 @@ class LocalCluster:
 
     def __init__(self, *, kafka: bool = False, scale: Mapping[str, int] | None = None, **settings: str) -> None:
         """`settings` are environment variables of the operator's, such as `SURERUN_EGRESS_ALLOW`."""
-        self._settings = settings
+        self._settings = {"SURERUN_LOCAL_SERVING": "engine", **settings}  # Ray starts only where it is asked for
         self.profile = "kafka" if kafka else "embedded"
         self._options = ["--kafka"] * kafka + [f"--scale={service}={n}" for service, n in (scale or {}).items()]
         self._ports: dict[str, int] = {}

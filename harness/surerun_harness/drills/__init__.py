@@ -3,7 +3,17 @@
 To add one, write a module here that defines a `Drill`, and list it below.
 """
 
-from surerun_harness.drills import boundaries, chaos, crash, idempotency, injection, neighbours, overspending, takeover
+from surerun_harness.drills import (
+    boundaries,
+    chaos,
+    crash,
+    idempotency,
+    injection,
+    neighbours,
+    overspending,
+    serving,
+    takeover,
+)
 from surerun_harness.drills.drill import Check, Drill, Result, Stage
 
 __all__ = ["DRILLS", "Check", "Drill", "Result", "Stage"]
@@ -17,6 +27,7 @@ DRILLS = {
         neighbours.P09,
         overspending.P10,
         injection.P11,
+        serving.P16,
         crash.R01,
         chaos.CHAOS,
     )

@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from surerun_harness.clusters.abstract import Cluster
 from surerun_harness.scripted import Backends
 from surerun_harness.tenants import Tenant, new_tenant
 
-_LONGEST_SECONDS = 280
 _MOST_VIOLATIONS = 10
 
 
@@ -38,6 +38,8 @@ class Result:
     seconds: float = 0
     checks: list[Check] = field(default_factory=list)
     measurements: dict[str, float] = field(default_factory=dict)
+    series: dict[str, list[Any]] = field(default_factory=dict)
+    """What the measurements were made from."""
     error: str | None = None
     """Why the drill did not get to its end."""
 
@@ -82,6 +84,12 @@ class Drill:
     """The replicas that it needs, by service."""
     size: int = 0
     """The default, in a drill that takes a size and a seed."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """The operator's environment variables that it needs."""
+    prepare: Callable[[], object] | None = None
+    """Fetches what it needs. A drill that has this runs in a network of its own, where the machine allows one."""
+    plot: Callable[[Result, Path], None] | None = None
+    longest_seconds: float = 280
 
     async def run(self, cluster: Cluster, *, seed: int = 0, size: int | None = None) -> Result:
         """A drill that breaks off has failed, and its result says why."""
@@ -90,7 +98,7 @@ class Drill:
             result.seed, result.size = seed, size
         try:
             with Backends() as backends:
-                async with asyncio.timeout(_LONGEST_SECONDS + size), new_tenant(cluster) as tenant:
+                async with asyncio.timeout(self.longest_seconds + size), new_tenant(cluster) as tenant:
                     await self.perform(Stage(cluster, tenant, backends, result, seed, size))
         except Exception as error:
             while isinstance(error, ExceptionGroup):

@@ -20,7 +20,7 @@ from surerun_model_gateway.keyring import Keyring
 from surerun_model_gateway.pipeline import Pipeline
 from surerun_model_gateway.providers.abstract import Provider
 from surerun_model_gateway.providers.anthropic import Anthropic
-from surerun_model_gateway.providers.local import Local
+from surerun_model_gateway.providers.local import Local, LocalSettings, Servers
 from surerun_model_gateway.providers.openai import OpenAI
 from surerun_model_gateway.public.face import serve_public
 from surerun_model_gateway.rates import Rates
@@ -30,7 +30,7 @@ from surerun_model_gateway.store import SqlLedger
 MIGRATIONS = {"model-gateway": Path(__file__).parent / "sql"}
 
 
-class Settings(GatewaySettings):
+class Settings(LocalSettings, GatewaySettings):
     http_listen: str = Field("", description="the address of the public endpoints, as host:port; empty serves none")
 
 
@@ -41,7 +41,8 @@ async def start(service: Service[Settings]) -> None:
     router, rates = Router(clock.now, Random()), Rates(clock.now, lambda: ledger.replicas)
     dispatcher = Dispatcher(ledger, gateway.vault, router, rates, clock.now)
     pipeline = Pipeline(gateway.authority, keyring, dispatcher, clock.now)
-    local = Local(gateway.http)
+    secret = service.settings.service_token.get_secret_value()
+    local = Local(Servers(service.settings, secret=secret, kafka=bool(service.settings.kafka)))
     service.resources.push_async_callback(local.close)
     providers: dict[str, Provider] = {
         "openai": OpenAI(gateway.http),

@@ -9,7 +9,7 @@ from surerun_kernel.definitions.models import Model
 from surerun_kernel.definitions.tools import ToolSpec
 from surerun_kernel.errors import Invalid
 from surerun_model_gateway.providers.abstract import Prompt, ProviderError, encode_tools
-from surerun_model_gateway.providers.local import Local
+from surerun_model_gateway.providers.local import Local, LocalSettings, Servers
 from surerun_model_gateway.providers.local.convert import convert
 
 SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -26,10 +26,9 @@ def engines():
 
 @pytest.fixture
 async def local():
-    async with aiohttp.ClientSession() as http:
-        provider = Local(http)
-        yield provider
-        await provider.close()
+    provider = Local(Servers(LocalSettings(), secret=""))
+    yield provider
+    await provider.close()
     assert not engines()
 
 

@@ -7,7 +7,7 @@ from surerun_model_gateway.providers.local.supplies import prepare
 
 if __name__ == "__main__":
     try:
-        prepare(sys.argv[1])
+        prepare(*sys.argv[1:])
     except SurerunError as error:
         print(error)
         sys.exit(1)

@@ -1,135 +1,114 @@
-"""One `llama-server` process, which serves one model on loopback."""
+"""One engine process, which serves one model on loopback and never outlives the process that started it."""
 
 import asyncio
-import logging
 import os
 import secrets
+import signal
 import socket
 import sys
 from collections import deque
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 import aiohttp
-import psutil
 
 from surerun_kernel.errors import Unavailable
+from surerun_model_gateway.providers.local import recipes
+from surerun_model_gateway.providers.local.recipes import Launch, Recipe
 from surerun_model_gateway.providers.local.supplies import Supplies, prepare
 
-log = logging.getLogger(__name__)
-
-_TEMPLATE = Path(__file__).with_name("chat.jinja")
-_CONTEXT_TOKENS = 8192
-_START_SECONDS = 120
+_TETHER = 'exec 3<&0; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+"""Becomes the program, beside a shell that kills the whole process group when its input closes."""
 
 
 class Address(NamedTuple):
+    """Of an OpenAI-compatible server."""
+
     base_url: str
     api_key: str
 
 
-class Engine:
-    def __init__(self, model: str, http: aiohttp.ClientSession) -> None:
-        self._model = model
-        self._http = http
-        self._life: asyncio.Task[None] | None = None
-        self._ready: asyncio.Future[Address | str] | None = None
+class Server(NamedTuple):
+    address: Address
+    ended: asyncio.Task[str]
+    """Says why, once it serves no more."""
 
-    async def address(self) -> Address:
-        """Starts the server unless it is running or starting. A caller that gives up does not stop the start."""
-        if self._ready is None or self._life is None or self._life.done():
-            self._ready = asyncio.get_running_loop().create_future()
-            self._life = asyncio.create_task(self._live(self._ready))
-        outcome = await asyncio.shield(self._ready)
-        if isinstance(outcome, str):
-            raise Unavailable(outcome)
-        return outcome
 
-    async def close(self) -> None:
-        if self._life:
-            self._life.cancel()
-            await asyncio.wait([self._life])
-
-    async def _live(self, ready: asyncio.Future[Address | str]) -> None:
-        problem = "The model gateway stopped while the model was starting. Try again."
+@asynccontextmanager
+async def engine(recipe: Recipe) -> AsyncIterator[Server]:
+    """Enters once the model is loaded. Raises `Unavailable`."""
+    supplies = None if recipe.gpus else await _prepare_apart(recipe)
+    port, key = free_port(), secrets.token_urlsafe(32)
+    launch = recipes.llama_cpp(recipe, supplies, port, key) if supplies else recipes.vllm(recipe, port, key)
+    async with _tethered(launch.command, launch.environment, stderr=asyncio.subprocess.STDOUT) as process:
+        ended = asyncio.create_task(_obituary(launch, process))
         try:
-            await self._serve(await _prepare_apart(self._model), ready)
-        except Unavailable as error:
-            problem = str(error)
-        except OSError as error:
-            problem = f"llama.cpp did not start ({error!r}). Check the machine's free memory and load."
+            await _loaded(launch, f"http://127.0.0.1:{port}{launch.probe}", key, ended)
+            yield Server(Address(f"http://127.0.0.1:{port}/v1", key), ended)
         finally:
-            if not ready.done():
-                ready.set_result(problem)
-
-    async def _serve(self, supplies: Supplies, ready: asyncio.Future[Address | str]) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        address = Address(f"http://127.0.0.1:{port}/v1", secrets.token_urlsafe(32))
-        # It gets none of the gateway's environment, which holds secrets. Its threads sleep when they have no work:
-        # spinning ones slow each other down a hundredfold on a busy machine.
-        environment = {"LLAMA_API_KEY": address.api_key, "OMP_WAIT_POLICY": "passive"}
-        process = await asyncio.create_subprocess_exec(
-            *_command(supplies, port),
-            env=environment,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-        )
-        output = asyncio.create_task(_last_output(process))
-        try:
-            async with asyncio.timeout(_START_SECONDS):
-                while not await self._serves(port, address.api_key):
-                    if (await asyncio.wait([output], timeout=0.05))[0]:
-                        raise Unavailable(
-                            f"llama.cpp stopped while starting: {output.result()}\n"
-                            f"Check the free memory, or delete {supplies.weights.parent} to fetch the model again."
-                        )
-            ready.set_result(address)
-            said, status = await output, await process.wait()
-            log.warning(
-                "llama.cpp ended with status %s; the next call of %s restarts it: %s", status, self._model, said
-            )
-        finally:
-            output.cancel()
-            await _end(process)
-
-    async def _serves(self, port: int, api_key: str) -> bool:
-        with suppress(aiohttp.ClientError):
-            headers = {"Authorization": f"Bearer {api_key}"}
-            async with self._http.get(f"http://127.0.0.1:{port}/props", headers=headers) as response:
-                return response.status == 200
-        return False
+            ended.cancel()
 
 
-def _command(supplies: Supplies, port: int) -> list[str]:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    options = {
-        "--model": supplies.weights,
-        "--chat-template-file": _TEMPLATE,
-        "--host": "127.0.0.1",
-        "--port": port,
-        "--ctx-size": _CONTEXT_TOKENS,
-        "--threads": min(usable or 1, psutil.cpu_count(logical=False) or 8, 8),
-        "--parallel": 1,  # calls that ran together would share the context, and one could crowd out another
-        "--cache-ram": 0,
-    }
-    switches = ["--jinja", "--offline", "--no-webui", "--no-slots"]
-    return [str(supplies.server), *switches, *(str(word) for option in options.items() for word in option)]
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
-async def _prepare_apart(model: str) -> Supplies:
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", __package__, model, stdin=asyncio.subprocess.DEVNULL, stdout=asyncio.subprocess.PIPE
-    )
+async def _loaded(launch: Launch, probe: str, key: str, ended: asyncio.Task[str]) -> None:
     try:
+        async with asyncio.timeout(launch.start_seconds), aiohttp.ClientSession() as http:
+            while not (await asyncio.wait([ended], timeout=0.05))[0]:
+                with suppress(aiohttp.ClientError):
+                    async with http.get(probe, headers={"Authorization": f"Bearer {key}"}) as response:
+                        if response.status == 200:
+                            return
+    except TimeoutError:
+        raise Unavailable(f"{launch.name} did not start in {launch.start_seconds:g} s. {launch.remedy}") from None
+    raise Unavailable(f"While starting, {ended.result()}\n{launch.remedy}")
+
+
+async def _prepare_apart(recipe: Recipe) -> Supplies:
+    command = [sys.executable, "-P", "-m", __package__, recipe.model, recipe.revision]
+    async with _tethered(command, os.environ) as process:
         problem = await _last_output(process)
         if await process.wait():
             raise Unavailable(problem or "Preparing the model failed. The model gateway's log has the cause.")
+    return prepare(recipe.model, recipe.revision)  # all is cached now, so this only names the paths
+
+
+@asynccontextmanager
+async def _tethered(
+    command: Sequence[str], environment: Mapping[str, str], stderr: int | None = None
+) -> AsyncIterator[asyncio.subprocess.Process]:
+    """Only this process holds the pipe open, so the program and its children end with it, even after SIGKILL."""
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb", 0) as theirs, os.fdopen(writing, "wb", 0):
+        process = await asyncio.create_subprocess_exec(
+            *("/bin/sh", "-c", _TETHER, "surerun", *command),
+            env=dict(environment),
+            stdin=theirs,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=stderr,
+            start_new_session=True,
+        )
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a group of zombies
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+
+
+async def _obituary(launch: Launch, process: asyncio.subprocess.Process) -> str:
+    output = asyncio.create_task(_last_output(process))
+    try:
+        status = await process.wait()
+        with suppress(ProcessLookupError, PermissionError):  # its workers hold the output open
+            os.killpg(process.pid, signal.SIGKILL)
+        return f"{launch.name} ended with status {status}: {await output}"
     finally:
-        await _end(process)
-    return prepare(model)  # all is cached now, so this only names the paths
+        output.cancel()
 
 
 async def _last_output(process: asyncio.subprocess.Process) -> str:
@@ -138,9 +117,3 @@ async def _last_output(process: asyncio.subprocess.Process) -> str:
     while chunk := await process.stdout.read(4096):
         last.append(chunk)
     return b"".join(last).decode(errors="replace").strip()[-600:]
-
-
-async def _end(process: asyncio.subprocess.Process) -> None:
-    with suppress(ProcessLookupError):
-        process.kill()
-    await process.wait()

@@ -8,8 +8,7 @@ import aiohttp
 from surerun_kernel.errors import Invalid, Unavailable
 from surerun_model_gateway.providers.abstract import Completion, Prompt, ProviderError
 from surerun_model_gateway.providers.failures import failure
-from surerun_model_gateway.providers.local.engine import Engine
-from surerun_model_gateway.providers.local.supplies import revision_of
+from surerun_model_gateway.providers.local.servers import Servers
 from surerun_model_gateway.providers.openai import OpenAI
 
 # Tenants share an engine, and its other options can lift the output limit or take over another call's slot.
@@ -30,18 +29,18 @@ _PARAMETERS = {
 
 
 class Local:
-    def __init__(self, http: aiohttp.ClientSession) -> None:
-        """`http` is not used: the egress list behind it need not allow loopback, where the engines listen."""
+    def __init__(self, servers: Servers) -> None:
+        """It has a client of its own, since the egress list need not allow loopback, where the engines listen."""
         self._loopback = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
         self._client = OpenAI(self._loopback)
-        self._engines: dict[str, Engine] = {}
+        self._servers = servers
 
     async def complete(self, prompt: Prompt, on_text: Callable[[str], None]) -> Completion:
         if unknown := sorted(prompt.spec.parameters.keys() - _PARAMETERS):
             cause = f"a local model does not take the parameter {unknown[0][:64]!r}"
             raise failure(prompt, "provider_rejected", cause, f"It takes {', '.join(sorted(_PARAMETERS))}")
         try:
-            address = await self._engine(prompt.spec.model).address()
+            address = await self._servers.address(prompt.spec.model)
         except Invalid as error:
             raise ProviderError("model_not_allowed", f"Model `{prompt.spec.name}`: {error}") from None
         except Unavailable as error:
@@ -52,17 +51,10 @@ class Local:
             return await self._client.complete(replace(prompt, binding=binding, api_key=address.api_key), on_text)
         except ProviderError as error:
             if error.code in ("provider_unreachable", "stream_cut"):  # their usual remedies concern the network
-                remedy = "The next call starts it again; if this persists, check the free memory"
-                error.args = failure(prompt, error.code, "llama.cpp stopped", remedy).args
+                remedy = "Another is started; if this persists, check the free memory"
+                error.args = failure(prompt, error.code, "its engine stopped", remedy).args
             raise
 
     async def close(self) -> None:
-        for engine in self._engines.values():
-            await engine.close()
+        await self._servers.close()
         await self._loopback.close()
-
-    def _engine(self, model: str) -> Engine:
-        if model not in self._engines:
-            revision_of(model)
-            self._engines[model] = Engine(model, self._loopback)
-        return self._engines[model]

@@ -39,9 +39,9 @@ def revision_of(model: str) -> str:
     return allowed[model]
 
 
-def prepare(model: str) -> Supplies:
+def prepare(model: str, revision: str = "") -> Supplies:
     """Blocks, with progress on standard error. With everything cached, it returns at once and uses no network."""
-    revision = revision_of(model)
+    revision = revision or revision_of(model)
     prefix = conda_environment("llama.cpp", [_ENGINE])
     folder = cache_folder() / "models" / versioned(model.replace("/", "--"), [revision, _FORMAT])
     filled_once(folder, lambda _: _fetch(model, revision, folder / "model.gguf"))
