@@ -1,10 +1,14 @@
 """Each oracle fails once the protection that it checks is taken out of a throw-away database."""
 
+import asyncio
+
 import psycopg
 import pytest
 
 from surerun_harness.clusters.local import LocalCluster
-from surerun_harness.drills import DRILLS, crash, oracles, overspending
+from surerun_harness.drills import DRILLS, Drill, crash, oracles, overspending
+from surerun_harness.drills.serving import callers
+from surerun_harness.drills.serving.replicas import Sample, drained_in_a_call
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +123,30 @@ async def test_p10_fails_when_reservations_hold_nothing_and_unknown_costs_are_re
     result = await DRILLS["P10"].run(stack)
 
     assert {"within_budget", "ledger", "reconciled"} <= set(result.violated)
+
+
+async def test_p16_fails_when_a_request_is_lost_without_a_kill_and_the_ledger_forgets(stack, sabotage, monkeypatch):
+    """Only the accounting, on a scripted model."""
+    monkeypatch.setattr(callers, "CATCH_UP_SECONDS", 1)
+
+    async def perform(stage):
+        model = stage.backends.model("Once upon a time.", price=callers.PRICE)
+        await stage.tenant.deploy(model, attempts=1)
+        async with asyncio.TaskGroup() as group:
+            sender = callers.Callers(stage.tenant.client, group)
+            await sender.send("app", "Hello.")
+            model.hang_up(midway=True)
+            await sender.send("app", "Again.")
+        await callers.account(stage, sender.requests, killed_at=None)
+
+    sabotage.approve_every_write("model_gateway")
+
+    result = await Drill("P16", "Its accounting", perform).run(stack)
+
+    assert set(result.violated) == {"accounted", "ledger"}
+
+
+@pytest.mark.parametrize(("busy", "held"), [([1, 2], True), ([1], False)])
+def test_p16_counts_a_drain_only_if_the_replica_went_on_with_a_call(busy, held):
+    samples = [Sample(0, 2, 0, [1, 2], [1, 2]), Sample(1, 1, 1, [1, 2], busy), Sample(2, 1, 0, [1], [1])]
+    assert drained_in_a_call(samples) == held
