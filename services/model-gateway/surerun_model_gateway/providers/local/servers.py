@@ -8,7 +8,6 @@ from functools import partial
 from importlib.util import find_spec
 
 from surerun_kernel.errors import Unavailable
-from surerun_kernel.patience import cancel_all
 from surerun_model_gateway.providers.local.engine import Address, Server, engine
 from surerun_model_gateway.providers.local.recipes import Recipe
 from surerun_model_gateway.providers.local.serving.lease import Installation, replicas
@@ -40,7 +39,11 @@ class Servers:
         return outcome
 
     async def close(self) -> None:
-        await cancel_all([life for life, _ in self._lives.values()])
+        """Returns once the engines have ended, and Ray too unless another gateway uses it."""
+        lives = [life for life, _ in self._lives.values()]
+        for life in lives:
+            life.cancel()
+        await asyncio.gather(*lives, return_exceptions=True)
 
     async def _live(self, recipe: Recipe, ready: asyncio.Future[Address | str]) -> None:
         problem = "The model gateway stopped while the model was starting. Try again."

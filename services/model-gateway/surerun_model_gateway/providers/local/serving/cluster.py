@@ -60,7 +60,6 @@ class Cluster:
         causes = "".join(deployment.message for deployment in status.deployments.values()) or status.message
         if status.status == "DEPLOY_FAILED":
             self._models.discard(model)
-            serve.delete(app)
             _, foreseen, problem = causes.rpartition(f"{Unavailable.__name__}: ")
             raise Unavailable(problem.strip()) if foreseen else RuntimeError(causes)
         if causes and causes not in self._told:  # such as that no node has room for a replica

@@ -62,8 +62,8 @@ class Host:
 
     async def _lease(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._leases += 1
-        with suppress(ConnectionError):
-            answering = asyncio.create_task(self._answer(await reader.readline(), writer))
+        with suppress(ConnectionError, asyncio.IncompleteReadError):
+            answering = asyncio.create_task(self._answer(await reader.readuntil(), writer))
             try:
                 await reader.read()
             finally:

@@ -87,7 +87,8 @@ async def _connection(
         # If this was the last lease, the host hangs up only when nothing of Ray is left.
         with suppress(OSError, RuntimeError):
             writer.write_eof()
-            await asyncio.wait_for(reader.read(), _PARTING_SECONDS)
+            async with asyncio.timeout(_PARTING_SECONDS):
+                await reader.read()
         writer.close()
 
 
@@ -96,9 +97,9 @@ def _start_host(installation: Installation, settings: LocalSettings) -> socket.s
     ours, theirs = socket.socketpair()
     with theirs:
         host = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.host", installation.folder],
+            [sys.executable, "-P", "-m", f"{__package__}.host", str(installation.folder)],
             env=_environment(installation, settings),
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
