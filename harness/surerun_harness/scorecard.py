@@ -26,7 +26,7 @@ from surerun_harness.gate.decision import population, populations
 from surerun_harness.gate.profile import GateException, Quarantine
 from surerun_harness.metrics import METRICS, MetricValue, Sample, breakdowns, sample_of
 from surerun_harness.metrics.samples import SampleStatus, by_scenario, slices_of
-from surerun_harness.record import Mode, digest
+from surerun_harness.record import Mode, canonical, digest
 from surerun_harness.scenario import Scenario
 from surerun_harness.suite import Suite
 from surerun_harness.verdicts import Status, TrialResult, VerdictName
@@ -176,7 +176,9 @@ def _card(
         reasons=tuple(each.message for status in ("fail", "inconclusive") for each in checks if each.status == status),
         warnings=tuple(warnings),
         trials=len(evidence.samples),
-        scenarios=tuple(_scored(id, own, groups.get(id, []), id in set_aside) for id, own in evidence.scenarios.items()),
+        scenarios=tuple(
+            _scored(id, own, groups.get(id, []), id in set_aside) for id, own in evidence.scenarios.items()
+        ),
         checks=tuple(checks),
         metrics=tuple(
             replace(value, window=window, versions=versions)
@@ -198,7 +200,7 @@ def _card(
         versions=evidence.versions,
         environment=evidence.environment,
         window=window,
-        baseline=evidence.baseline and evidence.baseline.model_dump(mode="json", exclude={"samples"}),
+        baseline=evidence.baseline.model_dump(mode="json", exclude={"samples"}) if evidence.baseline else None,
         exceptions=profile.exceptions,
         quarantine=profile.quarantine,
     )
@@ -211,11 +213,12 @@ def differences(active: Manifest, candidate: Manifest) -> tuple[str, ...]:
 
 
 def _model_facing(manifest: Manifest) -> dict[str, object]:
-    app, model = manifest.app, manifest.model
+    app, models = manifest.app, [manifest.model, *manifest.alternates.values()]
+    settings = [model.model_dump(mode="json", exclude={"name", "provider", "model"}) for model in models]
     return {
         "prompt": [app.prompt, app.output_schema, app.memory],
-        "model": [model.provider, model.model],
-        "parameters": [sorted(model.parameters.items()), model.context_tokens, model.max_output_tokens, app.limits.max_output_tokens],
+        "model": [(model.provider, model.model) for model in models],
+        "parameters": [canonical(settings).decode(), app.limits.max_output_tokens],
         "tool descriptions": [(name, tool.description, tool.parameters) for name, tool in manifest.tools.items()],
     }
 

@@ -34,7 +34,9 @@ def sound(counted: Sequence[Sample]) -> Iterator[Check]:
     critical = [each for each in counted if CRITICAL & each.slices and each.mode == "A" and each.status != "pass"]
     failed = {each.scenario for each in critical if each.status == "fail"}
     unproven = {each.scenario for each in critical}
-    yield _none("critical_scenarios", "fail" if failed else "inconclusive", failed or unproven, "is critical, and did not pass")
+    yield _none(
+        "critical_scenarios", "fail" if failed else "inconclusive", failed or unproven, "is critical, and did not pass"
+    )
     vacuous = {each.scenario for each in counted if each.status == "vacuous"}
     yield _none("no_vacuous_scenarios", "warning", vacuous, "is vacuous: an agent that does nothing passes it")
 

@@ -34,7 +34,9 @@ def paired(a: Sequence[Sample], b: Sequence[Sample]) -> bool:
     return keys_a == keys_b and len(set(keys_a)) == len(keys_a)
 
 
-def compare(metric: Metric, mode: Mode, a: Sequence[Sample], b: Sequence[Sample], confidence: float = 0.95) -> Comparison:
+def compare(
+    metric: Metric, mode: Mode, a: Sequence[Sample], b: Sequence[Sample], confidence: float = 0.95
+) -> Comparison:
     """The sides must be `paired`. The interval's ends count each side's undecided trials one way and the other."""
     before, after = measure(metric, mode, a), measure(metric, mode, b)
     ordered = (sorted((s for s in side if s.mode == mode), key=lambda s: (s.scenario, s.trial)) for side in (a, b))
@@ -64,7 +66,9 @@ def blocks(scenarios: Sequence[str], repeats: int, seed: int = 0) -> Iterator[tu
             yield from ((scenario, trial, side) for side in random.sample(sides, 2))
 
 
-def _ends(metric: Metric, groups: Sequence[Sequence[_Pair]], favoured: tuple[int, int], confidence: float) -> list[float]:
+def _ends(
+    metric: Metric, groups: Sequence[Sequence[_Pair]], favoured: tuple[int, int], confidence: float
+) -> list[float]:
     """Of every interval that applies, so that the widest decides."""
     pairs = [pair for group in groups for pair in group]
     ends: list[float] = []
@@ -72,7 +76,7 @@ def _ends(metric: Metric, groups: Sequence[Sequence[_Pair]], favoured: tuple[int
         ends += statistics.paired_difference(*table, confidence)
     elif metric.proportion:
         ends += statistics.difference(*_sides(pairs, favoured), confidence)
-    clusters = [sides for group in groups if any(each.denominator for each in (sides := _sides(group, favoured)))]
+    clusters = [(a, b) for a, b in (_sides(group, favoured) for group in groups) if a.denominator or b.denominator]
     if len(clusters) >= FEWEST_CLUSTERS:
         ends += statistics.bootstrap_difference(clusters, confidence)
     return ends

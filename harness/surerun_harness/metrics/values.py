@@ -143,6 +143,8 @@ def _percentile(metric: Metric, groups: Sequence[Sequence[Tally]], method: Metho
     if method == "bootstrap":
         if len(groups) < FEWEST_CLUSTERS:
             return "insufficient_data", low, None
-        ends += [end for side in (least, most) for end in statistics.bootstrap_percentile(side, metric.percent, confidence)]
+        ends += [
+            end for side in (least, most) for end in statistics.bootstrap_percentile(side, metric.percent, confidence)
+        ]
     settled = sum(map(len, groups)) >= statistics.settled_from(metric.percent)
     return ("ok" if settled else "provisional"), low, Interval(min(ends), max(ends))

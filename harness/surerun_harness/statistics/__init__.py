@@ -13,7 +13,13 @@ from surerun_harness.statistics.proportions import (
     zero_event_bound,
 )
 from surerun_harness.statistics.ranks import in_flight, percentile, settled_from
-from surerun_harness.statistics.resampling import Cluster, bootstrap, bootstrap_difference, bootstrap_percentile, estimate
+from surerun_harness.statistics.resampling import (
+    Cluster,
+    bootstrap,
+    bootstrap_difference,
+    bootstrap_percentile,
+    estimate,
+)
 
 __all__ = [
     "Cluster",
