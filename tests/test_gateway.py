@@ -128,7 +128,8 @@ async def provider(tenant, monkeypatch):
     monkeypatch.setenv("PROVIDER_KEY", SECRET)
     shared = {"kind": "Model", "model": "real", "api_key_env": "PROVIDER_KEY", "price": PRICE}
     shared["base_url"] = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-    await tenant.client.apply(definitions(*({**shared, "name": it, "provider": it} for it in ("openai", "anthropic"))))
+    provider.models = [{**shared, "name": it, "provider": it} for it in ("openai", "anthropic")]
+    await tenant.client.apply(definitions(*provider.models))
     yield provider
     await runner.cleanup()
 
@@ -374,6 +375,19 @@ async def test_a_request_that_cannot_be_served_is_refused_by_name_before_it_reac
     async with raw.post("messages", data=b"{}", headers={"Content-Length": str(33 << 20)}) as response:
         assert (response.status, (await response.json())["error"]["type"]) == (413, "request_too_large")
     assert provider.asked == []
+
+
+async def test_a_conversation_falls_back_to_the_other_provider_without_its_thinking(provider, client, raw):
+    routed = provider.models[1] | {"fallbacks": ["openai"]}
+    await client.apply(definitions(routed | {"name": "either"}))
+    result = {"type": "tool_result", "tool_use_id": "t1", "content": "Sunny"}
+    history = [*HI, {"role": "assistant", "content": FIRST_TURN}, {"role": "user", "content": [result]}]
+    provider.refusals = [(529, "Overloaded")]
+    async with raw.post("messages", json={"model": "either", "max_tokens": 9, "messages": history}) as response:
+        assert (await response.json())["content"] == [{"type": "text", "text": ANSWER}]
+        assert response.headers["x-surerun-model"] == "openai"
+    assert ["signed" in str(asked) for asked in provider.asked] == [True, False]
+    await spends(client, COST)
 
 
 async def test_a_run_on_anthropic_gets_its_thinking_back_in_place(provider, client, backends):

@@ -97,6 +97,8 @@ def test_status_names_the_addresses_and_every_process(running):
     status, connection = running.run("status", "--json"), running.read("connection.json")
     assert (status["profile"], status["kafka"]) == ("embedded", None)
     assert (status["grpc"], status["http"]) == (connection["grpc"], connection["http"])
+    assert status["gateways"] == [status["gateway"]] == [connection["gateway"]]
+    assert status["gateway"].endswith("/v1")
     names = ["postgres", "control", "runtime", "runtime-2", "model-gateway", "tool-gateway"]
     assert {process["name"]: process["health"] for process in status["processes"]} == dict.fromkeys(names, "serving")
 

@@ -70,7 +70,7 @@ class MessagesDecoder(Decoder):
                 block["after"] = [sum(map(len, self._text)), len(self._calls)]
                 self._think(as_text(block.get("thinking", "")))
             case _:
-                self._thinking = True
+                self._spoke = True
 
     def _grow(self, index: int, delta: dict[str, Any]) -> None:
         block = self._open[index]

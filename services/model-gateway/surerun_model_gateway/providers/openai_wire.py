@@ -63,7 +63,8 @@ class Decoder:
         self.pieces: list[Piece] | None = None
         """Set to a list to have the answer's parts added to it as they arrive."""
         self.reasoning_tokens = 0
-        self._thinking = False
+        self._spoke = False
+        """Something other than text or a call has arrived."""
         self._usage_is_final = False
         self.done = False
         """The stream's end marker has arrived."""
@@ -91,7 +92,7 @@ class Decoder:
     @property
     def speaking(self) -> bool:
         """The first token has arrived."""
-        return self._thinking or bool(self._calls) or any(self._text)
+        return self._spoke or bool(self._calls) or any(self._text)
 
     @property
     def final_tokens(self) -> Tokens | None:
@@ -198,6 +199,8 @@ class Decoder:
     def _take_delta(self, delta: dict[str, Any], *, streamed: bool) -> None:
         if isinstance(thought := delta.get("reasoning_content") or delta.get("reasoning"), str) and thought:
             self._think(thought)
+        elif delta.get("audio") or delta.get("function_call"):  # these only ever pass through
+            self._spoke = True
         content = delta.get("content")
         if isinstance(content, list):  # Mistral's
             for part in content:
@@ -225,7 +228,7 @@ class Decoder:
             self.pieces.append(Piece(kind, said))
 
     def _think(self, thought: str) -> None:
-        self._thinking = True
+        self._spoke = True
         if self.pieces is not None:
             self.pieces.append(Piece("thought", thought))
 

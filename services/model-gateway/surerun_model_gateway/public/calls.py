@@ -85,7 +85,7 @@ class PublicCall(Call):
         spec, fields = target.spec, self._fields(target)
         self._served_by, self._native = spec.model, spec.provider in self._form.native_to
         if spec.provider == "local":  # it judges the parameters before a shared engine sees them
-            asked = {name: fields[name] for name in fields.keys() - {"messages", "tools", "stream", "user"}}
+            asked = {name: value for name, value in fields.items() if _is_a_parameter(name, value)}
             spec = spec.model_copy(update={"parameters": asked})
         passed = _PASSED_ON if self._native and self._form is MESSAGES else ()
         headers = {name: self._headers[name] for name in passed if name in self._headers}
@@ -163,6 +163,10 @@ def _checked(body: bytes, form: Format) -> Json:
     for name in request.keys() & _OTHER_MODELS:
         raise Refused("unsupported", f"`{name}` would choose a model past the gateway. Set fallbacks on the Model.")
     return request
+
+
+def _is_a_parameter(name: str, value: object) -> bool:
+    return name not in ("messages", "tools", "stream", "user") and value is not None and (name, value) != ("n", 1)
 
 
 def _refuse_links(fields: Json) -> None:
