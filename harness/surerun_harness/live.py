@@ -29,6 +29,7 @@ from surerun_kernel.virtual_time import VirtualLoop
 from surerun_model_gateway import pricing
 from surerun_model_gateway.calls import Demand, Target
 from surerun_model_gateway.providers.abstract import Completion, Prompt, Provider, ProviderError, Tokens
+from surerun_model_gateway.providers.anthropic import Anthropic
 from surerun_model_gateway.providers.local import Local
 from surerun_model_gateway.providers.openai import OpenAI
 
@@ -124,7 +125,7 @@ class Live:
         http = await self._resources.enter_async_context(open_session(AllowList(["public", "private", "loopback"])))
         local = Local(http)
         self._resources.push_async_callback(local.close)
-        self._providers: dict[str, Provider] = {"openai": OpenAI(http), "local": local}
+        self._providers: dict[str, Provider] = {"openai": OpenAI(http), "anthropic": Anthropic(http), "local": local}
         for model in (model for model in self._models if model.provider == "local"):
             try:
                 await local.complete(Prompt(model, model, None, _HELLO, b"", 1), lambda _: None)
