@@ -12,6 +12,7 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -58,7 +59,8 @@ class Host:
                 break
             time.sleep(0.01)
         shutil.rmtree(self._folder, ignore_errors=True)
-        os._exit(0)
+        os.killpg(0, signal.SIGKILL)  # with those that have lost their parent
+        raise SystemExit
 
     async def _lease(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._leases += 1
@@ -143,6 +145,8 @@ def main() -> None:
     folder, first = Path(sys.argv[1]), socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or Ray's processes would hold the lease open
     if _claim(folder):
+        # Ray's agents would outlive a host that is killed. This shell ends its process group when the pipe closes.
+        _tether = subprocess.Popen(["/bin/sh", "-c", "read -r _; kill -s KILL 0"], stdin=subprocess.PIPE)
         host = Host(folder)
         try:
             asyncio.new_event_loop().run_until_complete(host.run(first))
