@@ -10,8 +10,9 @@ PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generat
 demo: .venv/ready
 	$(BIN)/surerun demo $(ARGS)
 
+# Much of the suite waits for leases and restarts, so it gains from more workers than cores.
 test: .venv/ready
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

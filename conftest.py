@@ -36,6 +36,14 @@ from surerun_kernel.provisioning import Installation, provision
 os.environ["SURERUN_LOCAL_SERVING"] = "engine"  # a test that wants Ray asks for it, in a network namespace
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps on one worker the tests that share a stack, and otherwise those of one file."""
+    for item in items:
+        profile = item.callspec.params.get("cluster") if hasattr(item, "callspec") else None
+        item.add_marker(pytest.mark.xdist_group(profile if isinstance(profile, str) else item.path.stem))
+
+
 def _finish(work, seconds=90):
     """Runs a coroutine on a loop of its own, leaving the tests' loops alone."""
     with ThreadPoolExecutor(1) as thread:
