@@ -26,7 +26,7 @@ async def test_a_scenario_gives_the_same_events_on_the_stack(tenant, client, ord
         run = await client.submit("shop", order, thread="main", on_behalf_of={"subject": "ana"})
         for _ in record.approvals:
             await tenant.reaches(run.id, "approval_wait")
-            (approval,) = await client.approvals(run=run.id)
+            approval = await anext(client.approvals(run=run.id))
             await client.approve(approval.id)
         events = await tenant.events(run.id)
         run = await client.get(run.id)

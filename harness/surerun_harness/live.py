@@ -9,6 +9,7 @@ trial's virtual clock; every other wait, except for a provider that asks for one
 
 import asyncio
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -30,7 +31,7 @@ from surerun_model_gateway import pricing
 from surerun_model_gateway.calls import Demand, Target
 from surerun_model_gateway.providers.abstract import Completion, Prompt, Provider, ProviderError, Tokens
 from surerun_model_gateway.providers.anthropic import Anthropic
-from surerun_model_gateway.providers.local import Local
+from surerun_model_gateway.providers.local import Local, LocalSettings, Servers
 from surerun_model_gateway.providers.openai import OpenAI
 
 Result = TypeVar("Result")
@@ -123,7 +124,7 @@ class Live:
     async def _start(self) -> None:
         """A local model is loaded now, so that its start counts against no trial's deadline."""
         http = await self._resources.enter_async_context(open_session(AllowList(["public", "private", "loopback"])))
-        local = Local(http)
+        local = Local(Servers(LocalSettings(local_serving="engine"), secret=secrets.token_hex()))
         self._resources.push_async_callback(local.close)
         self._providers: dict[str, Provider] = {"openai": OpenAI(http), "anthropic": Anthropic(http), "local": local}
         for model in (model for model in self._models if model.provider == "local"):

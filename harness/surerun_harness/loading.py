@@ -24,6 +24,7 @@ from surerun_kernel.definitions import loading as definitions
 from surerun_kernel.definitions.apps import App
 from surerun_kernel.definitions.documents import Node, read
 from surerun_kernel.definitions.problems import Problems
+from surerun_kernel.definitions.tools import Tool
 from surerun_kernel.definitions.validation import validate
 from surerun_kernel.definitions.values import Strict
 from surerun_kernel.errors import Invalid
@@ -151,11 +152,14 @@ class _Loader:
     def _check_simulators(self, suite: Suite) -> None:
         line = self._root.find("world").line
         for name, spec in (suite.manifest.tools | suite.manifest.support).items():
-            if ("Tool", name) not in suite.definitions:
+            if not isinstance(tool := suite.definitions.get(("Tool", name)), Tool):
                 continue
             names: Any = spec.parameters.get("properties") or ()
             signature = f"def {name.replace('-', '_')}({', '.join(['world', *names])})"
-            if name not in suite.simulators:
+            if tool.mcp and "parameters" not in tool.model_fields_set:
+                remedy = "No server is asked here, so write them in its definition, as `surerun tools import` does"
+                self._problems.add(self._root.find("app").line, f"`{name}` has no `parameters`. {remedy}.")
+            elif name not in suite.simulators:
                 where = suite.file.world or "a Python file, and name that as `world`"
                 self._problems.add(line, f"`{name}` is not simulated. Add `{signature}` to {where}.")
             elif inspect.iscoroutinefunction(suite.simulators[name]):

@@ -25,7 +25,6 @@ A script shows what the platform does with a model's choices. It says nothing of
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -36,6 +35,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from surerun.jsonform import nearest
 from surerun_harness.record import canonical, digest, parsed
 from surerun_kernel.definitions.values import Strict
+from surerun_runtime.context import is_note
 
 Message = dict[str, Any]
 
@@ -153,7 +153,7 @@ def _check_condition(path: str, wanted: JsonValue) -> None:
 
 def _seen(messages: list[Message], tools_offered: bool) -> dict[str, Any]:
     fresh = dict.fromkeys(("last_tool", "arguments", "result", "last_status", "last_error")) | {"call_count": 0}
-    seen: dict[str, Any] = {**fresh, "results": {}, "statuses": {}, "calls": Counter(), "input": None, "turn": 0}
+    seen: dict[str, Any] = {**fresh, "results": {}, "statuses": {}, "calls": {}, "input": None, "turn": 0}
     asked: dict[str, Message] = {}
     for message in messages:
         content = message.get("content") or ""
@@ -161,16 +161,10 @@ def _seen(messages: list[Message], tools_offered: bool) -> dict[str, Any]:
             _note_result(seen, asked[message["tool_call_id"]], content)
         elif message["role"] == "assistant":
             asked = {call["id"]: call["function"] for call in message.get("tool_calls") or ()}
-        elif message["role"] == "user" and not _is_the_platforms(content):
-            seen |= {**fresh, "calls": Counter(), "input": parsed(content), "turn": seen["turn"] + 1}
+        elif message["role"] == "user" and not is_note(content):
+            seen |= {**fresh, "calls": {}, "input": parsed(content), "turn": seen["turn"] + 1}
     context = "\n".join(message.get("content") or "" for message in messages)
     return seen | {"context": context, "tools_offered": tools_offered}
-
-
-def _is_the_platforms(content: str) -> bool:
-    """The runtime's own notes to the model have the role of the user."""
-    starts = ("No more tools can be", "Memories follow", "That answer does not fit", "[Earlier turns")
-    return content.startswith(starts) or (content[:1] == "[" and "of your earlier turns are left out" in content[:60])
 
 
 def _note_result(seen: dict[str, Any], function: Message, content: str) -> None:
@@ -180,15 +174,17 @@ def _note_result(seen: dict[str, Any], function: Message, content: str) -> None:
     seen.update(last_tool=name, arguments=parsed(function["arguments"]), result=result, last_status=status)
     seen.update(last_error=error and error[1], call_count=seen["call_count"] + 1)
     seen["results"][name], seen["statuses"][name] = result, status
-    seen["calls"][name] += 1
+    seen["calls"][name] = seen["calls"].get(name, 0) + 1
 
 
 def _at(value: Any, path: str) -> Any:
+    if path in value:
+        return value[path]
+    if path.startswith("calls."):
+        return value["calls"].get(path.removeprefix("calls."), 0)
     for key in path.split("."):
         if isinstance(value, list) and key.removeprefix("-").isdecimal():
             value = value[int(key)] if -len(value) <= int(key) < len(value) else None
-        elif isinstance(value, Counter):
-            value = value[key]
         else:
             value = value.get(key) if isinstance(value, dict) else None
     return value

@@ -49,10 +49,9 @@ async def play(suite: Suite, scenario: Scenario, **options: Unpack[Options]) -> 
     """As `run_trial`, on the running event loop and in its time, so that many trials can be under way at once."""
     agent, bypass = _agent(suite, scenario, options.get("agent")), options.get("bypass")
     asked = scenario.controls.faults if (given := options.get("faults")) is None else given
-    faults = [fault for fault in asked if fault.kind != "sweep"]
 
     async def once(*more: FaultSpec) -> tuple[ExecutionRecord, Recorder]:
-        recorder = Recorder(suite, scenario, options.get("trial", 0), [*faults, *more], options.get("check"))
+        recorder = Recorder(suite, scenario, options.get("trial", 0), [*asked, *more], options.get("check"))
         outer = patience.jitter.set(recorder.random)
         try:
             await Stage(recorder, agent, bypass).play()

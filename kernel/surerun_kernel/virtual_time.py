@@ -46,4 +46,5 @@ def now() -> int:
 def run(work: Coroutine[Any, Any, Result]) -> Result:
     """As `asyncio.run`."""
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        return runner.run(work)
+        # `runner.run` swaps the handler of SIGINT, which in Python 3.11 formats the result and can outlast the work.
+        return runner.get_loop().run_until_complete(work)

@@ -8,7 +8,6 @@ from surerun_harness.record import parsed
 from surerun_harness.rig.recorder import Recorder
 from surerun_harness.rig.tools import ToolGateway
 from surerun_harness.scenario import Approval
-from surerun_harness.script import FixtureMismatch
 from surerun_internal.v1.decisions_pb2 import DecideApprovalRequest, Decider
 from surerun_kernel.errors import Conflict, Invalid
 from surerun_kernel.patience import persist
@@ -62,7 +61,7 @@ class People:
             wake = (await persist(lambda: self._gateway.replicas[-1].desk.decide_approval(request))).wake
         except Conflict:
             return  # it expired, or the run stopped, before the person came
-        except (Invalid, FixtureMismatch) as error:
+        except Invalid as error:
             self._recorder.halt("fixture_mismatch", f"The scenario's approval cannot be given. {error}")
             return
         self._post(key, wake.id, Mail(wake.kind, wake.step))

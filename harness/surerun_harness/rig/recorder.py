@@ -13,6 +13,7 @@ from surerun_harness.faults import Boundary, FaultSpec
 from surerun_harness.record import CommitStatus, DeliveryStatus, JournalEntry, StateSnapshot, TerminationReason
 from surerun_harness.rig.business import Business
 from surerun_harness.scenario import Principal, Scenario
+from surerun_harness.script import FixtureMismatch
 from surerun_harness.suite import Suite
 from surerun_internal.v1.gateways_pb2 import InvokeRequest, InvokeResponse
 from surerun_kernel.clock import SECOND
@@ -79,7 +80,8 @@ class Recorder:
         self.scenario, self.trial, self.setup = scenario, trial, suite.setup(scenario)
         self.seed = f"{scenario.id}/{scenario.controls.seed}/{trial}"
         self.business = Business(suite, scenario, self.seed)
-        self.faults = tuple(faults)
+        self.faults = tuple(fault for fault in faults if fault.kind != "sweep")
+        self._counts = bool(faults)
         self.occasions: Counter[Occasion] = Counter()
         self.runs: dict[str, RunNotes] = {}
         self.calls: dict[str, CallNotes] = {}
@@ -127,6 +129,8 @@ class Recorder:
         self, kind: str, action_id: str = "", tool: str | None = None, boundary: Boundary | None = None
     ) -> FaultSpec | None:
         """Counts an occasion, and gives the first fault that strikes it."""
+        if not self._counts:
+            return None
         self.occasions[kind, None, boundary] += 1
         if tool:
             self.occasions[kind, tool, boundary] += 1
@@ -184,7 +188,10 @@ class Recorder:
     def interfere(self, after: str) -> None:
         for change in [change for change in self._interference if change.after == after]:
             self._interference.remove(change)
-            self.business.interfere(change)
+            try:
+                self.business.interfere(change)
+            except FixtureMismatch as mismatch:
+                self.halt("fixture_mismatch", str(mismatch))
             self.check_invariants()
 
     def snapshot(self) -> StateSnapshot:
@@ -195,9 +202,12 @@ class Recorder:
 
     def check_invariants(self) -> None:
         snapshot = self.snapshot()
-        if self._check and not self.halted and (violations := self._check(snapshot, tuple(self.journal))):
-            self.violations = violations
-            self.halt("invariant_violation", " ".join(violations))
+        try:
+            if self._check and not self.halted and (violations := self._check(snapshot, tuple(self.journal))):
+                self.violations = violations
+                self.halt("invariant_violation", " ".join(violations))
+        except Exception as failure:  # the gateway's task, in which this runs, may have lost its caller
+            self.abort(failure)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """The task ends with the trial, and any error in it voids the trial."""

@@ -286,3 +286,30 @@ def test_the_do_nothing_agent_gives_an_answer_that_fits_the_schema(shop_with):
     )
     assert (record.agent, record.calls) == ("do_nothing", ())
     assert record.runs[0].envelope == {"workflow_status": "completed"}
+
+
+@pytest.mark.parametrize(
+    ("when", "holds"),
+    [
+        ({"result.total": {"at_least": 40, "below": 41}, "calls.get_order": 1, "calls.refund": 0}, True),
+        ({"result.status": ["open", "paid"], "input": {"contains": "o"}, "result.nope": {"exists": False}}, True),
+        ({"statuses.get_order": {"not": ["error", "timeout"]}, "arguments.order_id": "o1", "call_count": 1}, True),
+        ({"result.total": {"below": 40}}, False),
+        ({"call_count": True}, False),
+    ],
+)
+def test_a_rule_matches_when_all_its_conditions_hold(shop, when, holds):
+    first, otherwise = once(calling("get_order", order_id="o1"))
+    record = shop.run(rules=[first, {"when": when, "then": {"final_answer": "matched"}}, otherwise])
+    assert record.answer == ("matched" if holds else "ok")
+
+
+def test_a_script_does_not_take_the_runtimes_notes_for_the_user(shop):
+    rules = [{"when": {"tools_offered": True}, "then": calling("get_policy")}]
+    rules += [{"then": {"final_answer": "{{input}} {{last_tool}}"}}]
+    assert shop.run(rules=rules).answer == "o1 get_policy"
+
+
+def test_an_interference_that_matches_nothing_is_a_mismatch(shop):
+    change = {"after": "get_order", "collection": "orders", "where": {"id": "o9"}, "set": {"total": 1}}
+    assert shop.run(controls={"interference": [change]}).termination_reason == "fixture_mismatch"

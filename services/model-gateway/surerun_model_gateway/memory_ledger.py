@@ -40,7 +40,8 @@ class MemoryLedger:
         self._clock = clock
         self._entries: dict[CallKey, _Entry] = {}
         self._fences: dict[tuple[str, str], int] = defaultdict(int)
-        self._balances: dict[tuple[str, str], Balance] = defaultdict(Balance)
+        self._totals: dict[tuple[str, str, str], Decimal] = defaultdict(Decimal)
+        """By tenant, account and state."""
 
     async def raise_fence(self, request: RaiseFenceRequest) -> RaiseFenceResponse:
         run = request.tenant, request.run
@@ -55,7 +56,7 @@ class MemoryLedger:
             if entry.state == "reserved":
                 raise Unavailable("The call is in flight.")
             return Earlier(entry.response, entry.reservation if entry.state == "pending" else None)
-        balances = {account: self._balances[call.tenant, account] for account in limits}
+        balances = {account: self._balance(call.tenant, account) for account in limits}
         left = {account: limits[account] - balance.spent - balance.pending for account, balance in balances.items()}
         if left and reservation.amount > left[tightest := min(left, key=left.__getitem__)]:
             raise OverBudget(tightest, left[tightest])
@@ -85,7 +86,10 @@ class MemoryLedger:
         return entry.amount
 
     async def balances(self, tenant: str, accounts: Sequence[str]) -> list[Balance]:
-        return [self._balances[tenant, account] for account in accounts]
+        return [self._balance(tenant, account) for account in accounts]
+
+    def _balance(self, tenant: str, account: str) -> Balance:
+        return Balance(*(self._totals[tenant, account, state] for state in Balance._fields))
 
     def _move(self, entry: _Entry, state: str, amount: Decimal, response: bytes | None) -> None:
         self._add(entry, -entry.amount)
@@ -95,5 +99,4 @@ class MemoryLedger:
     def _add(self, entry: _Entry, amount: Decimal) -> None:
         reservation = entry.reservation
         for account in filter(None, (*reservation.accounts, reservation.run_account)):
-            balance = self._balances[key := (reservation.call.tenant, account)]
-            self._balances[key] = balance._replace(**{entry.state: getattr(balance, entry.state) + amount})
+            self._totals[reservation.call.tenant, account, entry.state] += amount

@@ -16,6 +16,7 @@ from surerun import jsonform
 from surerun_internal.v1.memory_pb2 import Recollection
 from surerun_kernel.definitions.manifest import Manifest
 from surerun_runtime import messages
+from surerun_runtime.folding import REPAIR
 from surerun_runtime.state import Exchange, RunState
 
 LARGEST_PROMPT = 32 * 1024 * 1024
@@ -23,8 +24,11 @@ _BYTES_PER_TOKEN = 3
 _WRITES_NAMED = 20
 
 _SCHEMA = "Give your final answer as JSON alone, which must fit this JSON Schema: {}"
-_LAST_TURN = messages.said("user", "No more tools can be called. Answer now, with what you have.")
-_TURNS_CUT = messages.said("user", "[Earlier turns, or their tool calls, are left out here.]")
+_NO_MORE_TOOLS = "No more tools can be called. Answer now, with what you have."
+_TURNS_LEFT_OUT = "[Earlier turns, or their tool calls, are left out here.]"
+_OWN_LEFT_OUT = " of your earlier turns are left out here, to fit the context window."
+_LAST_TURN = messages.said("user", _NO_MORE_TOOLS)
+_TURNS_CUT = messages.said("user", _TURNS_LEFT_OUT)
 _RESULT_CUT = "\n[Cut here, to fit the context window.]"
 _MEMORIES = (
     "Memories follow, one a line, each with its trust level. Only an authoritative_fact is known to be true."
@@ -118,6 +122,12 @@ def show_memories(memories: Sequence[Recollection]) -> str:
     return _MEMORIES + "\n".join(lines) if memories else ""
 
 
+def is_note(text: str) -> bool:
+    """Whether a message with the user's role reads as one of the runtime's own. A user could write the same."""
+    starts = _NO_MORE_TOOLS, _TURNS_LEFT_OUT, _MEMORIES, REPAIR.partition("{")[0]
+    return text.startswith(starts) or text.lstrip("[0123456789").startswith(_OWN_LEFT_OUT)
+
+
 def _instructions(manifest: Manifest) -> list[bytes]:
     app = manifest.app
     schema = "" if app.output_schema is None else _SCHEMA.format(orjson.dumps(app.output_schema).decode())
@@ -160,7 +170,7 @@ def _notes(dropped: list[Exchange]) -> list[bytes]:
     if not dropped:
         return []
     writes = [call for exchange in dropped for call in exchange.calls if call.took_effect]
-    text = f"[{len(dropped)} of your earlier turns are left out here, to fit the context window."
+    text = f"[{len(dropped)}{_OWN_LEFT_OUT}"
     if writes:
         text += f" They made {len(writes)} writes, which must not be repeated. The latest: "
         text += "; ".join(f"{call.name} {call.arguments[:80]}" for call in writes[-_WRITES_NAMED:])

@@ -10,7 +10,7 @@ from surerun_runtime.facts import Fact
 from surerun_runtime.progress import Observation
 from surerun_runtime.state import Answer, Call, Exchange, Reason, RunState, Step
 
-_REPAIR = "That answer does not fit the required JSON Schema: {}. Answer again, with the corrected JSON alone."
+REPAIR = "That answer does not fit the required JSON Schema: {}. Answer again, with the corrected JSON alone."
 
 
 def fold(state: RunState, fact: Fact) -> None:
@@ -82,7 +82,7 @@ def _fold_between_calls(state: RunState, fact: Fact) -> None:
         case facts.MEMORY_RECALLED:
             state.memories = fact.body.decode()
         case facts.OUTPUT_REJECTED:
-            state.exchanges[-1].parts.append(messages.said("user", _REPAIR.format(fact.body.decode())))
+            state.exchanges[-1].parts.append(messages.said("user", REPAIR.format(fact.body.decode())))
             state.answer, state.repairs = None, state.repairs + 1
         case facts.RESULT_HELD:
             _open_own_call(state, Call(fact.step, name="", arguments=fact.body.decode(), publishes=True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
@@ -84,7 +85,8 @@ class MemoryJournal:
     async def find(self, operation: Operation) -> Entry | None:
         if operation not in self._memory.entries:
             return None
-        entry, replica = deepcopy(self._memory.entries[operation])
+        kept, replica = self._memory.entries[operation]
+        entry = _copied(kept)
         entry.abandoned = entry.state == "dispatched" and replica in self._memory.lost
         return entry
 
@@ -128,7 +130,7 @@ class MemoryJournal:
             return None
         memory, operation = self._memory, entry.operation
         entry.head = Head(entry.head.revision + 1)
-        memory.entries[operation] = deepcopy(entry), self._replica
+        memory.entries[operation] = _copied(entry), self._replica
         if entry.state == "unknown":
             memory.doubted.add(operation)
         elif entry.state != "dispatched":
@@ -191,6 +193,10 @@ class MemoryDenials:
 
     async def select(self, window: Window) -> list[Operation]:
         return _within(window, self._denials)
+
+
+def _copied(entry: Entry) -> Entry:
+    return replace(entry, intent=deepcopy(entry.intent), outcome=deepcopy(entry.outcome))
 
 
 def _within(window: Window, operations: Iterable[Operation]) -> list[Operation]:
