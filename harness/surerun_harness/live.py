@@ -124,7 +124,7 @@ class Live:
     async def _start(self) -> None:
         """A local model is loaded now, so that its start counts against no trial's deadline."""
         http = await self._resources.enter_async_context(open_session(AllowList(["public", "private", "loopback"])))
-        local = Local(Servers(LocalSettings(local_serving="engine"), secret=secrets.token_hex()))
+        local = Local(Servers(LocalSettings.model_validate({"local_serving": "engine"}), secret=secrets.token_hex()))
         self._resources.push_async_callback(local.close)
         self._providers: dict[str, Provider] = {"openai": OpenAI(http), "anthropic": Anthropic(http), "local": local}
         for model in (model for model in self._models if model.provider == "local"):

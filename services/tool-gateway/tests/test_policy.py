@@ -10,6 +10,8 @@ from surerun_internal.v1.gateways_pb2 import COMMIT_STATUS_NOT_COMMITTED, COMMIT
 from surerun_kernel.definitions.loading import load
 from surerun_kernel.errors import Invalid
 from surerun_tool_gateway.backends import failed
+from surerun_tool_gateway.denials import Unauthorized
+from surerun_tool_gateway.policy import failing_closed
 
 GENERIC = "This call is not permitted, and was not made."
 ORDERS = """
@@ -301,3 +303,17 @@ async def test_the_manuals_example_does_what_it_says(world):
     assert json.loads(shown.result)["payment"] == {"card_number": "[redacted]"}
     assert world.arguments("refund") == [{"order_id": "o", "amount": 100, "customer_id": "c-1"}]
     assert (refunds[1].HasField("approval"), refunds[2].failure.code) == (True, "authorization_denied:within_total")
+
+
+@pytest.mark.parametrize(
+    ("broken", "reason"), [(TimeoutError(), "timeout"), (KeyError("x"), "error"), (True, "malformed")]
+)
+async def test_a_decision_point_that_breaks_has_not_decided(broken, reason):
+    async def deciding():
+        if isinstance(broken, Exception):
+            raise broken
+        return broken
+
+    with pytest.raises(Unauthorized) as refusal:
+        await failing_closed(deciding())
+    assert refusal.value.failure.code == f"authorization_unavailable:{reason}"
