@@ -110,8 +110,7 @@ class Stage:
     async def _see_through(self, run: RunNotes) -> None:
         """Does for one run what the runtime's claims, leases and timers do."""
         recorder, store, row = self._recorder, self._store, self._store.rows[run.key]
-        late = f"The run was still going after {self._longest_ms:,} ms."
-        watchdog = asyncio.get_running_loop().call_later(self._longest_ms / 1000, recorder.halt, "watchdog", late)
+        watchdog = asyncio.get_running_loop().call_later(self._longest_ms / 1000, self._check_ended, run)
         try:
             while not row.ended:
                 if journal := store.claim(run.key):
@@ -131,6 +130,10 @@ class Stage:
             watchdog.cancel()
         run.exported = not recorder.strike("telemetry_exporter")
         self._stirred.set()
+
+    def _check_ended(self, run: RunNotes) -> None:
+        if run.ended_ms is None:
+            self._recorder.halt("watchdog", f"The run was still going after {self._longest_ms:,} ms.")
 
     def _waits_for_good(self, run: RunNotes) -> bool:
         status = run.last.name if run.last else ""
@@ -160,7 +163,7 @@ class Stage:
         await worker.at_intent(boundary, f"{request.origin.run}-{request.step}", request.tool)
 
     def _count_actions(self, run: str, step: int) -> None:
-        """No run has more decisions, or more calls, than it has steps."""
+        """A step is a decision or a call, so until there are that many steps there is nothing to count."""
         if step <= self._most_actions:
             return
         calls = sum(call.run.key.run == run and call.step <= step for call in self._recorder.calls.values())
