@@ -5,7 +5,7 @@ BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I proto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy
 PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test lint contracts proto pin bench bench-gateway drills drill-serving
+.PHONY: demo test lint contracts proto pin bench bench-gateway bench-harness drills drill-serving
 
 demo: .venv/ready
 	$(BIN)/surerun demo $(ARGS)
@@ -43,6 +43,9 @@ bench: .venv/ready
 bench-gateway: .venv/ready
 	$(BIN)/python -m benchmarks.gateway $(ARGS)
 
+bench-harness: .venv/ready
+	$(BIN)/python -m benchmarks.harness $(ARGS)
+
 proto: .venv/ready
 	$(PROTOC) --python_out=sdk --mypy_out=quiet:sdk proto/surerun/v1/*.proto
 	$(PROTOC) --python_out=kernel --mypy_out=quiet:kernel proto/surerun_internal/v1/*.proto
@@ -50,6 +53,7 @@ proto: .venv/ready
 pin: .venv/ready
 	$(PIN) pyproject.toml --group dev --output-file requirements/dev.txt
 	$(PIN) --group bench --output-file requirements/bench.txt
+	$(PIN) --group bench-inspect --output-file requirements/bench-inspect.txt
 
 .venv/ready: pyproject.toml requirements/dev.txt
 	@test -n "$(PYTHON)" || { echo "Surerun needs Python 3.11 or newer. Install it, or pass PYTHON=PATH to make."; exit 1; }

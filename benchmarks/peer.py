@@ -1,8 +1,6 @@
 """DBOS, in a pinned environment of its own, on the PostgreSQL build that Surerun uses."""
 
 import asyncio
-import subprocess
-import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -10,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
-from benchmarks import processes
+from benchmarks import environments, processes
 from benchmarks.mock import Mock
 from benchmarks.workload import AT_ONCE, Load
 from surerun_cli.stack import postgres
@@ -18,11 +16,9 @@ from surerun_cli.stack.children import Children
 from surerun_cli.stack.home import Home
 from surerun_cli.stack.ports import Claims
 from surerun_cli.stack.records import Record
-from surerun_kernel.downloads import filled_once, versioned
 
 _PROCESSES = 2
 _POSTGRES_TUNING = ["--shared_buffers=1GB", "--max_wal_size=4GB", "--max_connections=200"]
-_PINS = processes.ROOT / "requirements" / "bench.txt"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,23 +40,9 @@ class Dbos:
         """A workflow's result has been checked, and there is no ledger."""
 
 
-def python() -> Path:
-    """The interpreter of the peer's environment, which is made on first use."""
-
-    def fill(folder: Path) -> None:
-        print("Installing DBOS (once)", file=sys.stderr)
-        uv = [sys.executable, "-m", "uv", "--quiet"]
-        subprocess.run([*uv, "venv", "--allow-existing", "--python", sys.executable, folder], check=True)
-        options = ["--compile-bytecode", "--require-hashes", "--requirement", str(_PINS)]
-        subprocess.run([*uv, "pip", "install", "--python", folder / "bin" / "python", *options], check=True)
-
-    name = versioned("dbos", [sys.version, _PINS.read_text()])
-    return filled_once(processes.ROOT / ".build" / name, fill) / "bin" / "python"
-
-
 @asynccontextmanager
 async def running(mock: Mock) -> AsyncIterator[Dbos]:
-    interpreter = python()
+    interpreter = environments.python("DBOS", "bench.txt")
     async with AsyncExitStack() as stack:
         home = Home(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="surerun-peer-")))).create()
         port = stack.enter_context(Claims()).take_any()

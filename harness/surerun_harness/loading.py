@@ -1,10 +1,11 @@
 """Reads a suite. Nothing is ever skipped: whatever is wrong is a `ScenarioLoadError`, with where it is."""
 
 import inspect
+import json
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -74,6 +75,27 @@ def load_scenario(suite: Suite, text: str) -> Scenario:
     return scenario
 
 
+def load_catalog(paths: Sequence[Path]) -> releasing.Catalog:
+    """Of files and folders of definitions, and Python files of `@surerun.tool` functions, which are never called."""
+    found: dict[tuple[str, str], definitions.Located] = {}
+    for path in (file for given in paths for file in _files(given)):
+        source = sources.load(path)
+        text = _tool_definitions(path, source.text) if path.suffix == ".py" else source.text
+        for located in definitions.load(text, source.filename):
+            found[located.definition.kind, located.definition.name] = located
+    releasing.plan(catalog := releasing.Catalog({}, {}), list(found.values()), None)
+    return catalog
+
+
+def _tool_definitions(path: Path, source: str) -> str:
+    """As `surerun tools serve` applies them. The address is a binding, so the release is the same."""
+    from surerun.functions import tools_in
+
+    if not (tools := tools_in(vars(_imported(path, source, "the tools")))):
+        raise Invalid(f"{path} has no tools. Put `@surerun.tool` above a function.")
+    return json.dumps([tool.definition("http://127.0.0.1", "SURERUN_TOOL_SECRET") for tool in tools])
+
+
 class _Loader:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -88,7 +110,7 @@ class _Loader:
         own = {key: node for key, node in self._keys.items() if key not in _READ_APART}
         file = _validated(replace(self._root, value=own), SuiteFile, self._problems)
         self._check_defaults()
-        catalog = self._catalog(file)
+        catalog = load_catalog([self._file(name, "app", index) for index, name in enumerate(file.app)])
         simulators, version = self._world(file, catalog.names("Tool"))
         suite = Suite(
             self._path, file, catalog, self._app(file, catalog), simulators, version, self._datasets(file), {}, (), {}
@@ -121,15 +143,6 @@ class _Loader:
         if not (path := self._path.parent / name).exists():
             self._problems.stop(self._root.find(*key).line, f"there is no file or folder {path}.")
         return path
-
-    def _catalog(self, file: SuiteFile) -> releasing.Catalog:
-        found: dict[tuple[str, str], definitions.Located] = {}
-        for index, name in enumerate(file.app):
-            for path in _files(self._file(name, "app", index)):
-                for located in definitions.load(*sources.load(path)):
-                    found[located.definition.kind, located.definition.name] = located
-        releasing.plan(catalog := releasing.Catalog({}, {}), list(found.values()), None)
-        return catalog
 
     def _app(self, file: SuiteFile, catalog: releasing.Catalog) -> App:
         apps = {name: app for name in catalog.names("App") if isinstance(app := catalog.get("App", name), App)}
@@ -280,7 +293,7 @@ def _version(source: str) -> str:
     return digest(source.replace("\r\n", "\n").encode())[:16]
 
 
-def _imported(path: Path, source: str) -> ModuleType:
+def _imported(path: Path, source: str, what: str = "the world") -> ModuleType:
     """As a script is run: it may import the files beside it."""
     module = ModuleType(f"surerun_world_{digest(os.fsencode(path.resolve()))[:12]}")
     module.__file__, folder = str(path), str(path.resolve().parent)
@@ -291,7 +304,7 @@ def _imported(path: Path, source: str) -> ModuleType:
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = lines[-1] if lines else getattr(error, "lineno", 1)
-        Problems(str(path)).stop(line or 1, f"the world cannot be loaded: {type(error).__name__}: {error}")
+        Problems(str(path)).stop(line or 1, f"{what} cannot be loaded: {type(error).__name__}: {error}")
     finally:
         sys.path.remove(folder)
     return module

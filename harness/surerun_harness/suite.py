@@ -39,7 +39,7 @@ class SuiteFile(Strict):
     """By default the file's folder."""
     description: str = ""
     app: Annotated[tuple[str, ...], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
-    """The definition files that `surerun apply` takes. A later file's definition replaces an earlier one's."""
+    """Files that `surerun apply` or `surerun tools serve` takes. A later definition replaces an earlier one."""
     app_name: Name | None = None
     """Needed only if they define several apps."""
     world: str | None = None

@@ -20,6 +20,11 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "down": Entry("stack", "Stop the stack and keep its data."),
         "drill": Entry("drill", "Inject faults and check that the guarantees hold."),
     },
+    "Testing, with no stack": {
+        "init": Entry("init", "Write an app, a tool and a suite to start from."),
+        "test": Entry("test", "Run a suite's scenarios and its gate."),
+        "schema": Entry("schema", "Print JSON Schemas, for an editor's completion."),
+    },
     "Apps and runs": {
         "apply": Entry("apply", "Create or update models, tools, budgets and apps."),
         "run": Entry("run", "Run an app and stream its answer."),

@@ -1,0 +1,218 @@
+"""Runs a suite's trials, and has its gate decide.
+
+    run = run_suite(load_suite("suite.yaml"), Plan(repeat=10))
+    run.card.decision, run.failures
+"""
+
+import signal
+import time
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from surerun_harness import evaluators, references
+from surerun_harness.faults import FaultSpec
+from surerun_harness.gate import Decision, Profile, default_profile
+from surerun_harness.loading import load_suite
+from surerun_harness.metrics import Sample, sample_of
+from surerun_harness.record import Mode
+from surerun_harness.report.failures import Failure, Replay, failure_of, vacuous_failure
+from surerun_harness.report.steps import Step, steps_of
+from surerun_harness.scenario import Scenario
+from surerun_harness.scorecard import Scorecard, profile_of, score
+from surerun_harness.selection import Selection
+from surerun_harness.suite import ScenarioLoadError, Suite
+from surerun_harness.trial import Agent, run_trial
+from surerun_kernel.errors import Invalid
+
+MOST_TRIALS = 1_000_000
+_MOST_AT_A_TIME = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    selection: Selection = field(default_factory=Selection)
+    repeat: int = 1
+    """Trials of each scenario. With a live model these are the live ones, and each script runs once."""
+    workers: int = 1
+    profile: Path | None = None
+    """In place of the suite's."""
+    trial: int | None = None
+    seed: int | None = None
+    faults: tuple[FaultSpec, ...] | None = None
+    """These three replay: the one trial of that number, and another seed or other faults than the scenario's."""
+    keep_steps: bool = False
+    """Also of the trials that pass."""
+
+
+class Job(NamedTuple):
+    scenario: str
+    mode: Mode
+    trial: int
+    doing_nothing: bool = False
+
+
+class Trial(NamedTuple):
+    """What is kept of a trial. Its record is not, so that memory does not grow with the size of each."""
+
+    job: Job
+    sample: Sample
+    failure: Failure | None
+    reruns: int
+    """Those of its sweep."""
+    steps: Sequence[Step] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class SuiteRun:
+    card: Scorecard
+    trials: Sequence[Trial]
+    """The app's own, without those of the do-nothing agent."""
+    failures: Sequence[Failure]
+    succeeded: bool
+    """The gate passed; or in a partial run, which never passes it, all that was asked for did."""
+    seconds: float
+
+
+class Runner:
+    """Making one raises `Invalid` for whatever is wrong with the plan, before any trial has cost anything."""
+
+    def __init__(self, suite: Suite, plan: Plan, *, live: bool = False) -> None:
+        self.suite, self._plan = suite, plan
+        self.scenarios = {each.id: self._as_planned(each) for each in plan.selection.among(suite.scenarios)}
+        self._replays = (plan.trial, plan.seed, plan.faults) != (None, None, None)
+        self._profile = _profile(suite, plan.profile, live)
+        if len(self.scenarios) * plan.repeat > MOST_TRIALS:
+            raise Invalid(f"That is more than {MOST_TRIALS:,} trials. Repeat less, or select fewer scenarios.")
+        self.jobs = {id: list(self._jobs_of(scenario, live)) for id, scenario in self.scenarios.items()}
+        self._started, self._began = datetime.now(UTC), time.perf_counter()
+
+    def run(self, live: Agent | None = None) -> Generator[Trial, None, None]:
+        """Scripted trials first. The order of the trials, and each scripted one, is the same with any workers."""
+        jobs, workers = [job for own in self.jobs.values() for job in own], self._plan.workers
+        scripted = [job for job in jobs if job.mode == "A"]
+        if workers > 1 and not live:
+            from multiprocessing import get_context
+
+            ignore_ctrl_c = signal.signal, (signal.SIGINT, signal.SIG_IGN)
+            pool = futures.ProcessPoolExecutor(workers, get_context("spawn"), *ignore_ctrl_c)
+            size = max(min(len(jobs) // (4 * workers), _MOST_AT_A_TIME), 1)
+            yield from _mapped(pool, partial(_in_worker, self.suite.path, self._plan), jobs, size)
+            return
+        yield from map(self.do, scripted)
+        # Round by round, so that a provider's bad minute falls on all scenarios alike.
+        rounds = sorted((job for job in jobs if job.mode == "B"), key=lambda job: job.trial)
+        do = partial(self.do, live=live)
+        yield from _mapped(futures.ThreadPoolExecutor(workers), do, rounds, 1) if workers > 1 else map(do, rounds)
+
+    def do(self, job: Job, live: Agent | None = None) -> Trial:
+        suite, scenario = self.suite, self.scenarios[job.scenario]
+        wall, cpu, check = time.perf_counter(), time.thread_time(), evaluators.invariants(scenario)
+        if job.doing_nothing:
+            faults = [fault for fault in scenario.controls.faults if fault.kind != "sweep"]
+            record = run_trial(suite, scenario, agent="do_nothing", check=check, faults=faults)
+        else:
+            record = run_trial(suite, scenario, trial=job.trial, agent=live, check=check)
+        result = evaluators.evaluate(suite, scenario, record)
+        result = replace(result, wall_ms=(time.perf_counter() - wall) * 1000, cpu_ms=(time.thread_time() - cpu) * 1000)
+        replay = Replay(suite.path, scenario.id, job.mode, job.trial, self._plan.seed, self._plan.faults)
+        if job.doing_nothing:
+            failure = vacuous_failure(suite, replay) if evaluators.is_vacuous(scenario, result) else None
+        else:
+            failure = None if result.status == "pass" else failure_of(suite, scenario, result, replay)
+        steps = steps_of(record, scenario.expectations.secrets) if self._plan.keep_steps else ()
+        return Trial(job, sample_of(scenario, result), failure, len(record.reruns), steps)
+
+    def conclude(self, trials: Collection[Trial], broken_off: str = "") -> SuiteRun:
+        """`broken_off` says why some jobs were not done. Such a run never passes."""
+        own = [trial for trial in trials if not trial.job.doing_nothing]
+        failures = [trial.failure for trial in trials if trial.failure]
+        card = score(
+            self.suite,
+            [trial.sample for trial in own],
+            self._profile,
+            vacuous={failure.scenario for failure in failures if failure.status == "vacuous"},
+            scenarios=list(self.scenarios.values()),
+            started=self._started,
+        )
+        succeeded = card.passed
+        if card.partial or self._replays:
+            card, succeeded = self._partial(card)
+        if broken_off:
+            card, succeeded = _short_of_passing(card, broken_off), False
+        return SuiteRun(card, own, failures, succeeded, time.perf_counter() - self._began)
+
+    def _partial(self, card: Scorecard) -> tuple[Scorecard, bool]:
+        """The suite's own profile is about the whole suite, so only a profile that was asked for is applied."""
+        if not self._plan.profile:
+            statuses = {each.status for each in card.scenarios}
+            unsafe = tuple(each.message for each in card.checks if each.status == "fail" and not each.metric)
+            failed = "fail" in statuses or bool(unsafe)
+            passed = statuses == {"pass"} and not failed
+            decision: Decision = "fail" if failed else "inconclusive"
+            card = replace(card, decision=decision, passed=passed, checks=(), reasons=unsafe, warnings=())
+        what = f"Only {len(self.scenarios):,} of {len(self.suite.scenarios):,} scenarios were selected"
+        reason = f"{'This is a replay' if self._replays else what}, so it is no evidence for a release."
+        return replace(_short_of_passing(card, reason), partial=True), card.passed
+
+    def _as_planned(self, scenario: Scenario) -> Scenario:
+        changes = {name: value for name in ("seed", "faults") if (value := getattr(self._plan, name)) is not None}
+        if not changes:
+            return scenario
+        scenario = scenario.model_copy(update={"controls": scenario.controls.model_copy(update=changes)})
+        if problem := next(references.problems(self.suite, scenario), None):
+            raise Invalid(f"The fault cannot strike: {problem[1]}")
+        return scenario
+
+    def _jobs_of(self, scenario: Scenario, live: bool) -> Iterator[Job]:
+        """A self-test shows what the harness makes of one script's behaviour, so it never runs live."""
+        numbers = range(self._plan.repeat) if self._plan.trial is None else [self._plan.trial]
+        goes_live, scripted = live and not scenario.self_test, self.suite.script_of(scenario) is not None
+        if not (scripted or goes_live):
+            path, line = self.suite.places[scenario.id]
+            remedy = "Name one in `controls.script`, or pass --live for the app's real model."
+            raise ScenarioLoadError(f"{path}:{line}: scenario `{scenario.id}` has no script. {remedy}")
+        if scripted:
+            yield from (Job(scenario.id, "A", number) for number in ([0] if live else numbers))
+        if scenario.expectations.expects_effect:  # no other scenario can be vacuous
+            yield Job(scenario.id, "A", 0, doing_nothing=True)
+        if goes_live:
+            yield from (Job(scenario.id, "B", number) for number in numbers)
+
+
+def run_suite(suite: Suite, plan: Plan | None = None, live: Agent | None = None) -> SuiteRun:
+    runner = Runner(suite, plan or Plan(), live=live is not None)
+    return runner.conclude(list(runner.run(live)))
+
+
+def _profile(suite: Suite, path: Path | None, live: bool) -> Profile | None:
+    """Live trials that no gate looks at could all fail under a PASS, so they get the default gate."""
+    profile = profile_of(suite, path)
+    if live and profile and not any(gate.mode == "B" for gate in profile.gates):
+        return profile.model_copy(update={"gates": (*profile.gates, *default_profile({"B"}).gates)})
+    return profile
+
+
+def _short_of_passing(card: Scorecard, reason: str) -> Scorecard:
+    decision: Decision = "fail" if card.decision == "fail" else "inconclusive"
+    return replace(card, decision=decision, passed=False, reasons=(*card.reasons, reason))
+
+
+def _mapped(pool: futures.Executor, do: Callable[[Job], Trial], jobs: list[Job], size: int) -> Iterator[Trial]:
+    try:
+        yield from pool.map(do, jobs, chunksize=size)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_WORKERS_RUNNER: dict[Path, Runner] = {}
+
+
+def _in_worker(path: Path, plan: Plan, job: Job) -> Trial:
+    if path not in _WORKERS_RUNNER:
+        _WORKERS_RUNNER[path] = Runner(load_suite(path), plan)
+    return _WORKERS_RUNNER[path].do(job)
