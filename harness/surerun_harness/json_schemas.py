@@ -35,7 +35,9 @@ class _ForEditors(GenerateJsonSchema):
 def _definitions() -> Schema:
     """One `if` for each kind, so that an editor reports on that kind's keys alone."""
     parts = _parts(Definition)
-    cases = [{"if": {"properties": {"kind": {"const": kind}}, "required": ["kind"]}, "then": _ref(kind)} for kind in KINDS]
+    cases = [
+        {"if": {"properties": {"kind": {"const": kind}}, "required": ["kind"]}, "then": _ref(kind)} for kind in KINDS
+    ]
     one = {"type": "object", "properties": {"kind": {"enum": list(KINDS)}}, "required": ["kind"], "allOf": cases}
     return {**_one_or_many("Definition"), "$defs": parts | {"Definition": one}}
 

@@ -1,7 +1,7 @@
 """Runs a suite's trials, and has its gate decide.
 
-    run = run_suite(load_suite("suite.yaml"), Plan(repeat=10))
-    run.card.decision, run.failures
+run = run_suite(load_suite("suite.yaml"), Plan(repeat=10))
+run.card.decision, run.failures
 """
 
 import signal

@@ -44,7 +44,9 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 @click.command()
 @click.argument("path", metavar="SUITE", type=click.Path(path_type=Path), default="suite.yaml")
-@click.option("-s", "--scenario", "id", metavar="ID", multiple=True, help="Only this one. A glob will do, here and below.")
+@click.option(
+    "-s", "--scenario", "id", metavar="ID", multiple=True, help="Only this one. A glob will do, here and below."
+)
 @click.option("--tag", metavar="TAG", multiple=True, help="Only scenarios with this tag.")
 @click.option("--category", metavar="NAME", multiple=True, help="Only those of this category.")
 @click.option("--split", metavar="NAME", multiple=True, help="Only those of this split.")
@@ -59,7 +61,10 @@ _STYLES: dict[str, dict[str, Any]] = {
 @click.option("--trial", metavar="N", type=click.IntRange(0, 2**63 - 1), help="Replay this repeat alone.")
 @click.option("-v", "--verbose", is_flag=True, help="Show every step of every trial.")
 @click.option(
-    "--out", metavar="DIR", type=click.Path(file_okay=False, path_type=Path), help=f"For the scorecard.  [default: {_OUT}]"
+    "--out",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help=f"For the scorecard.  [default: {_OUT}]",
 )
 @click.option("--junit", "xml", metavar="FILE", type=_FILE, help="Also write JUnit XML.")
 @click.option("--save-baseline", "baseline", metavar="FILE", type=_FILE, help="Keep the trials, to compare with.")
@@ -115,7 +120,10 @@ def _live_run(runner: Runner, max_cost: float | None, max_seconds: int | None) -
     with Live(runner.suite, max_cost_usd=cap, max_model_calls=None, max_seconds=max_seconds) as agent:
         run = _run(runner, runner.run(agent), CapReached)
     spent = agent.spent
-    _show([[Span(f"{spent.model_calls:,} model calls took {spent.tokens:,} tokens and ${spent.cost_usd:.4f}.", "quiet")]], True)
+    _show(
+        [[Span(f"{spent.model_calls:,} model calls took {spent.tokens:,} tokens and ${spent.cost_usd:.4f}.", "quiet")]],
+        True,
+    )
     return run
 
 
@@ -157,7 +165,9 @@ def _bar(total: int, done: int) -> "Progress":
 
 def _show(lines: Iterable[Line], on_stderr: bool) -> None:
     for line in lines:
-        spans = (click.style(span.shown, **_STYLES[span.tone]) if span.tone and span.text else span.shown for span in line)
+        spans = (
+            click.style(span.shown, **_STYLES[span.tone]) if span.tone and span.text else span.shown for span in line
+        )
         click.echo("".join(spans).rstrip(), err=on_stderr, color=False if os.environ.get("NO_COLOR") else None)
 
 

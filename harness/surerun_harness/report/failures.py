@@ -107,7 +107,9 @@ def _unmet(scenario: Scenario, result: TrialResult) -> Iterator[tuple[str, Findi
     for verdict in deciding:
         wanted = required.get(verdict.name, "pass")
         found = [each for each in verdict.findings if each.status in WORST_FIRST and wanted == "pass"]
-        whole = Finding(verdict.reason or verdict.status, verdict.status, f"It is {verdict.status}.", f"It is {wanted}.")
+        whole = Finding(
+            verdict.reason or verdict.status, verdict.status, f"It is {verdict.status}.", f"It is {wanted}."
+        )
         yield from ((verdict.name, finding) for finding in found or [whole])
 
 

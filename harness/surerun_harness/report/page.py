@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
@@ -12,7 +12,7 @@ from surerun_harness.report.failures import Failure, Incident
 from surerun_harness.report.terminal import TONES, counted, figures, first_failures, headline, notes, tally
 from surerun_harness.runner import SuiteRun, Trial
 from surerun_harness.scorecard import ScenarioScore, Scorecard
-from surerun_harness.verdicts import LEVELS, NEUTRAL
+from surerun_harness.verdicts import LEVELS, NEUTRAL, WORST_FIRST
 
 Child = Element | str
 
@@ -51,7 +51,9 @@ def page(run: SuiteRun) -> bytes:
 
 def _tag(tag: str, /, *children: Child, kind: str = "", **attributes: str) -> Element:
     """`kind` is its class."""
-    element = Element(tag, {name: safe(value) for name, value in attributes.items()} | ({"class": kind} if kind else {}))
+    element = Element(
+        tag, {name: safe(value) for name, value in attributes.items()} | ({"class": kind} if kind else {})
+    )
     for child in children:
         if not isinstance(child, str):
             element.append(child)
@@ -118,8 +120,8 @@ def _scenario(scenario: ScenarioScore, trials: list[Trial], failures: list[Failu
     remarks, decided = notes(scenario, trials), []
     squares = _tag("span", kind="squares")
     for name in _VERDICTS:
-        counts: Mapping[str, int] = {status: n for status, n in scenario.verdicts.get(name, {}).items()}
-        worst = next((each for each in ("fail", "error", "indeterminate", "pass") if each in counts), "")
+        counts = scenario.verdicts.get(name, {})
+        worst = next((each for each in (*WORST_FIRST, "pass") if each in counts), "")
         said = ", ".join(f"{n} {status}" if scenario.trials > 1 else status for status, n in counts.items())
         squares.append(_tag("i", title=f"{name}: {said}", kind=TONES.get(worst, "")))
         decided += [f"{name}: {said}"] if counts.keys() - NEUTRAL else []
@@ -141,7 +143,10 @@ def _failure(failure: Failure) -> Iterator[Element]:
 def _incident(incident: Incident) -> Iterator[Element]:
     if incident.fault:
         yield _tag("h3", f"With the fault {incident.fault}")
-    rows = [(_tag("span", each.verdict, _tag("small", each.code)), each.expected, each.observed) for each in incident.problems]
+    rows = [
+        (_tag("span", each.verdict, _tag("small", each.code)), each.expected, each.observed)
+        for each in incident.problems
+    ]
     yield _table(("Verdict", "Expected", "Happened"), rows)
     if incident.more_problems:
         yield _tag("p", f"And {counted(incident.more_problems, 'more finding')}.", kind="quiet")

@@ -73,5 +73,7 @@ class _Story:
 
     def _excerpt(self, text: str) -> str:
         value: Any = redact(parsed(text), self._secrets)
-        line = " ".join(redact(value if isinstance(value, str) else orjson.dumps(value).decode(), self._secrets).split())
+        line = " ".join(
+            redact(value if isinstance(value, str) else orjson.dumps(value).decode(), self._secrets).split()
+        )
         return line if len(line) <= _LONGEST else f"{line[: _LONGEST - 1]}…"

@@ -43,7 +43,10 @@ def run_lines(run: SuiteRun) -> Iterator[Line]:
     yield from _scenario_lines(run)
     for trial in run.trials:
         if trial.steps:
-            yield from ([], [Span(trial.job.scenario, "strong"), Span(_which(trial.job.mode, trial.job.trial), "quiet")])
+            yield from (
+                [],
+                [Span(trial.job.scenario, "strong"), Span(_which(trial.job.mode, trial.job.trial), "quiet")],
+            )
             yield from _step_lines(trial.steps, None)
     failures = first_failures(run.failures)
     for failure in failures[:_MOST_EXPLAINED]:
@@ -63,7 +66,11 @@ def first_failures(failures: Iterable[Failure]) -> list[Failure]:
 
 def failure_lines(failure: Failure) -> Iterator[Line]:
     where = f"{_which(failure.mode, failure.trial)}  {failure.place}"
-    yield [Span(failure.status.upper(), TONES[failure.status]), Span(f" {failure.scenario}", "strong"), Span(where, "quiet")]
+    yield [
+        Span(failure.status.upper(), TONES[failure.status]),
+        Span(f" {failure.scenario}", "strong"),
+        Span(where, "quiet"),
+    ]
     for number, incident in enumerate(failure.incidents):
         yield from [[]] * bool(number)
         yield from _incident_lines(incident)
@@ -92,7 +99,9 @@ def tally(run: SuiteRun) -> str:
     statuses = Counter(each.status for each in scenarios)
     passed = f"{statuses.pop('pass', 0):,} of {counted(len(scenarios), 'scenario')} passed"
     work = counted(run.card.trials, "trial") + (f" and {counted(reruns, 'swept fault')}" if reruns else "")
-    others = "".join(f", {count:,} {status.replace('_', ' ')}" for status, count in statuses.items() if status != "fail")
+    others = "".join(
+        f", {count:,} {status.replace('_', ' ')}" for status, count in statuses.items() if status != "fail"
+    )
     return f"{passed}{others}; {work} in {run.seconds:.2f} s."
 
 
@@ -168,7 +177,10 @@ def _incident_lines(incident: Incident) -> Iterator[Line]:
 def _step_lines(steps: Sequence[Step], culprit: int | None) -> Iterator[Line]:
     for index, step in enumerate(steps):
         here = index == culprit
-        yield [Span(f"  {'>' if here else ' '} {step.label:8} ", "bad" if here else "quiet"), Span(step.text, "strong" if here else "")]
+        yield [
+            Span(f"  {'>' if here else ' '} {step.label:8} ", "bad" if here else "quiet"),
+            Span(step.text, "strong" if here else ""),
+        ]
         yield from ([Span(f"{'':13}{note}", "" if here else "quiet")] for note in step.notes)
 
 

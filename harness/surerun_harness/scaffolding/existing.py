@@ -28,7 +28,7 @@ _FORMATS = {
     "uuid": "00000000-0000-4000-8000-000000000001",
 }
 _DEEPEST = 8
-_WORLD = '''"""The simulated tools. Reads look records up and writes add one: change them to act as the real tools do."""
+_WORLD = '''"""The simulated tools. Reads look records up and writes add one: make them act as the real tools do."""
 '''
 
 
@@ -88,7 +88,9 @@ def _function(spec: ToolSpec, collection: str) -> str:
     summary = spec.description.strip().partition("\n")[0][:110]
     lines = [f"def {own}({', '.join(signature)}):"]
     if summary:
-        lines.append(f'    """{summary}"""' if summary.isprintable() and not {*summary} & {*'"\\'} else f"    {summary!r}")
+        lines.append(
+            f'    """{summary}"""' if summary.isprintable() and not {*summary} & {*'"\\'} else f"    {summary!r}"
+        )
     lines.append(f"    return world.{collection}.{'get' if spec.effect == 'read' else 'add'}({passed})")
     if own != name:
         lines.append(f'\n\nglobals()["{name}"] = {own}')
