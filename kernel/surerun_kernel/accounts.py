@@ -8,6 +8,7 @@ from surerun_kernel.clock import SECOND
 PERIODS = ("day", "month", "total")
 
 
+@lru_cache(4096)
 def account_name(period: str, day: str, app: str | None = None, key: str | None = None) -> str:
     scope = f"app:{app}" if app else f"key:{key}" if key else "tenant"
     return f"{scope}/{day if period == 'day' else day[:7] if period == 'month' else 'total'}"

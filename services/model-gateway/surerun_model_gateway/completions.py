@@ -73,7 +73,7 @@ class Completions:
             app=app.name,
             epoch=origin.epoch,
             cost_limit=app.limits.cost_usd,
-            failed=list(request.failed_models),
+            failed=request.failed_models[:],
             record=turn.record,
         )
         try:

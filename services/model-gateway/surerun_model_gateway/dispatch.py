@@ -110,8 +110,9 @@ class Dispatcher:
                 demand = call.demand(target)
                 if bounded:
                     pricing.check_bounded(target, demand)
-                if variable := target.binding.api_key_env:
-                    credential = job.tenant.models[binding_name(target.spec)].credentials[variable]
+                if (variable := target.binding.api_key_env) and (
+                    credential := job.tenant.models[binding_name(target.spec)].credentials.get(variable)
+                ):
                     target.api_key = await self._secrets.reveal(job.call.tenant, credential)
                 return target, demand
             except Refused as refused:

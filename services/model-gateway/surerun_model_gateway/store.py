@@ -51,9 +51,10 @@ class SqlLedger:
         self._swept: set[Any] = set()
 
     async def reserve(self, reservation: Reservation, epoch: int, limits: dict[str, Decimal]) -> Earlier | None:
-        write = _write(reservation, state="reserved", limits=limits, holder=self._holder, claim="")
+        change = {"state": "reserved", "limits": limits, "holder": self._holder, "claim": "", "epoch": epoch}
+        write = Write(_locate(reservation, change), change)
         if reservation.app:
-            write.change.update(entity=reservation.call.id, epoch=epoch, claim=f"{self._holder}/{next(self._claims)}")
+            change["entity"], change["claim"] = reservation.call.id, f"{self._holder}/{next(self._claims)}"
             verdict = await persist(lambda: self._log.commit(write))
         else:
             verdict = await self._log.commit(write)
@@ -104,13 +105,16 @@ class SqlLedger:
         self, reservation: Reservation, head: Head, charge: Charge | Unknown, response: bytes | None, by: str = ""
     ) -> bool:
         """A charge's first event takes it out of `reserved`, and a second one out of `pending`."""
-        write = _write(reservation, was="pending" if head.revision else "reserved")
+        change: dict[str, Any] = {"was": "pending" if head.revision else "reserved"}
         if isinstance(charge, Charge):
-            state, cause, (cost, tokens, estimated) = "reconciled" if by else "settled", "", charge
-            write.change.update(state=state, cost=cost, tokens=[*tokens], estimated=estimated)
+            state, cause, (cost, tokens, estimated) = "reconciled" if by else "settled", by, charge
+            change["cost"], change["estimated"] = cost, estimated
+            change["input"], change["output"], change["cached"] = tokens.input, tokens.output, tokens.cached
+            change["cache_write"] = tokens.cache_write + tokens.cache_write_1h
         else:
             state, cause, (cost, tokens, estimated) = "pending", charge.cause, Charge(reservation.amount)
-            write.change.update(state=state, cause=cause)
+            change["cause"] = cause
+        change["state"] = state
         payload = {
             "run": reservation.call.run,
             "app": reservation.app,
@@ -125,10 +129,10 @@ class SqlLedger:
             "cache_write_1h_tokens": tokens.cache_write_1h,
             "cost_usd": format_money(cost),
             "estimated": estimated,
-            "cause": by or cause,
+            "cause": cause,
         }
         event = self._log.sealer.seal(_entity(reservation), head, f"usage.{state}", clock.now(), payload)
-        write = Write(write.lock, write.change, (event,), response)
+        write = Write(_locate(reservation, change), change, (event,), response)
         return await persist(lambda: self._log.commit(write, ride=True)) == OK
 
     async def pending(self, tenant: str, after: CallKey | None, limit: int) -> list[Pending]:
@@ -216,13 +220,14 @@ def _entity(reservation: Reservation) -> Entity:
     return Entity(USAGE, call.tenant, call.id, call.run if reservation.app else reservation.key_id)
 
 
-def _write(reservation: Reservation, **change: Any) -> Write:
+def _locate(reservation: Reservation, change: dict[str, Any]) -> str:
+    """Adds to a change which call it is about, and gives the lock that orders it."""
     tenant, app, key_id, model = reservation.call.tenant, reservation.app, reservation.key_id, reservation.model
     change["tenant"], change["run"], change["step"], change["attempt"] = reservation.call
     change["day"], change["app"], change["key_id"], change["model"] = reservation.day, app, key_id, model
-    change["accounts"], change["run_account"] = reservation.accounts, reservation.run_account
+    change["accounts"], change["run_account"] = " ".join(reservation.accounts), reservation.run_account
     change["price_version"], change["amount"] = reservation.price_version, reservation.amount
-    return Write(f"{tenant} {app} {key_id} {model}", change)
+    return f"{tenant} {app} {key_id} {model}"
 
 
 def _reservation(row: Any) -> Reservation:

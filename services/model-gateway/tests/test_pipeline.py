@@ -13,7 +13,7 @@ from surerun_kernel.definitions.manifest import Binding, TenantView, binding_nam
 from surerun_kernel.definitions.models import Budget, Model, Price, RateLimit
 from surerun_kernel.errors import Unavailable
 from surerun_kernel.identity import Caller, key_digest
-from surerun_model_gateway import keyring
+from surerun_model_gateway import dispatch, keyring
 from surerun_model_gateway.calls import Call, Demand, Refused
 from surerun_model_gateway.dispatch import BUSY_SECONDS, Dispatcher
 from surerun_model_gateway.keyring import Keyring
@@ -243,6 +243,14 @@ async def test_a_reservation_that_cannot_be_written_is_a_retryable_refusal(gatew
 
     assert (refused.http_status, refused.retry_after, request.asked) == (503, 1, [])
     assert await gateway.balance() == (0, 0, 0)
+
+
+async def test_a_ledger_that_hangs_does_not_keep_a_request_waiting(gateway, monkeypatch):
+    monkeypatch.setattr(dispatch, "RESERVE_SECONDS", 0)
+    gateway.apply(model())
+    gateway.ledger.reserve = lambda *_: asyncio.Event().wait()
+
+    assert (await gateway.refusal()).http_status == 503
 
 
 async def test_an_answer_without_usage_gets_a_flagged_estimate(gateway):

@@ -39,13 +39,14 @@ BEGIN
         SELECT * FROM ROWS FROM (
             jsonb_to_recordset(writes) AS (
                 tenant text, run text, step integer, attempt integer, day text, app text, key_id text, model text,
-                price_version text, accounts text[], run_account text, amount numeric, was text, state text,
-                cost numeric, tokens bigint[], estimated boolean, cause text, entity text, epoch integer,
-                limits jsonb, holder text, claim text
+                price_version text, accounts text, run_account text, amount numeric, was text, state text,
+                cost numeric, input bigint, output bigint, cached bigint, cache_write bigint, estimated boolean,
+                cause text, entity text, epoch integer, limits jsonb, holder text, claim text
             ),
             unnest(data)
         ) AS w (tenant, run, step, attempt, day, app, key_id, model, price_version, accounts, run_account, amount, was,
-                state, cost, tokens, estimated, cause, entity, epoch, limits, holder, claim, response)
+                state, cost, input, output, cached, cache_write, estimated, cause, entity, epoch, limits, holder, claim,
+                response)
     LOOP
         IF (w.tenant, w.day, w.app, w.key_id, w.model, w.price_version)
             IS DISTINCT FROM (line.tenant, line.day, line.app, line.key_id, line.model, line.price_version)
@@ -55,21 +56,22 @@ BEGIN
             END IF;
             PERFORM lock_tenant(w.tenant);
             line := (0, 0, 0, 0, 0, 0, w.tenant, w.day, w.app, w.key_id, w.model, w.price_version, 0, 0);
-            stretch_accounts := w.accounts;
+            stretch_accounts := string_to_array(w.accounts, ' ');  -- an array in every write costs more to parse
             add_reserved := 0;
         END IF;
 
         IF w.state = 'reserved' THEN
             verdict := NULL;
             IF w.app <> '' THEN
-                verdict := coalesce(
-                    (SELECT CASE WHEN claim = w.claim AND state = 'reserved' THEN 'repeat' END FROM calls
-                     WHERE (tenant, run, step, attempt) = (w.tenant, w.run, w.step, w.attempt)),
-                    (SELECT 'fenced' FROM fences WHERE (tenant, run) = (w.tenant, w.run) AND epoch > w.epoch),
-                    (SELECT 'earlier' FROM calls
-                     WHERE (tenant, run, step, attempt) = (w.tenant, w.run, w.step, w.attempt)),
-                    (SELECT 'earlier' FROM events WHERE (tenant, entity) = (w.tenant, w.entity) LIMIT 1)
-                );
+                SELECT CASE
+                    WHEN c.claim = w.claim AND c.state = 'reserved' THEN 'repeat'
+                    WHEN EXISTS (SELECT FROM fences WHERE (tenant, run) = (w.tenant, w.run) AND epoch > w.epoch)
+                        THEN 'fenced'
+                    WHEN c.claim IS NOT NULL OR EXISTS (SELECT FROM events WHERE (tenant, entity) = (w.tenant, w.entity))
+                        THEN 'earlier'
+                END INTO verdict
+                FROM (SELECT) one
+                LEFT JOIN calls c ON (c.tenant, c.run, c.step, c.attempt) = (w.tenant, w.run, w.step, w.attempt);
             END IF;
             IF verdict IS NULL AND w.limits <> '{}' THEN
                 SELECT CASE WHEN w.amount > room THEN format('over %s %s', name, room) ELSE 'busy' END INTO verdict
@@ -113,12 +115,12 @@ BEGIN
             IF w.was = 'reserved' THEN
                 line.calls := line.calls + 1;
             END IF;
-            IF w.tokens IS NOT NULL THEN
+            IF w.cost IS NOT NULL THEN
                 line.estimated_calls := line.estimated_calls + w.estimated::integer;
-                line.input_tokens := line.input_tokens + w.tokens[1];
-                line.output_tokens := line.output_tokens + w.tokens[2];
-                line.cached_tokens := line.cached_tokens + w.tokens[3];
-                line.cache_write_tokens := line.cache_write_tokens + w.tokens[4] + w.tokens[5];
+                line.input_tokens := line.input_tokens + w.input;
+                line.output_tokens := line.output_tokens + w.output;
+                line.cached_tokens := line.cached_tokens + w.cached;
+                line.cache_write_tokens := line.cache_write_tokens + w.cache_write;
             END IF;
             IF w.run_account IS NOT NULL THEN
                 PERFORM add_to_accounts(w.tenant, ARRAY[w.run_account], s, p, r);
