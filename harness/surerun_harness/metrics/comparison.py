@@ -76,7 +76,7 @@ def _ends(
         ends += statistics.paired_difference(*table, confidence)
     elif metric.proportion:
         ends += statistics.difference(*_sides(pairs, favoured), confidence)
-    clusters = [(a, b) for a, b in (_sides(group, favoured) for group in groups) if a.denominator or b.denominator]
+    clusters = [(a, b) for a, b in (_sides(group, favoured) for group in groups) if any(a) or any(b)]
     if len(clusters) >= FEWEST_CLUSTERS:
         ends += statistics.bootstrap_difference(clusters, confidence)
     return ends

@@ -1,11 +1,10 @@
 """What statistics need of one trial. It is small and can be pickled, so the record need not be kept or sent."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from surerun_harness.metrics.counting import counts_of
 from surerun_harness.record import Mode
 from surerun_harness.scenario import Scenario
 from surerun_harness.verdicts import Status, TrialResult, TrialStatus, VerdictName
@@ -21,7 +20,7 @@ class Sample:
     status: SampleStatus
     verdicts: Mapping[VerdictName, Status] = field(default_factory=dict)
     counts: Mapping[str, float] = field(default_factory=dict)
-    """What `counting` names. Those that are zero are left out."""
+    """The verdicts' own, with tokens, costs and `calls:TOOL`. Those that are zero are left out."""
     slices: frozenset[str] = frozenset()
     """Such as `risk=financial`, `category=golden`, `split=holdout` and `tag=refunds`."""
     latency_ms: float = 0
@@ -44,7 +43,7 @@ def sample_of(scenario: Scenario, result: TrialResult) -> Sample:
         mode=record.mode,
         status=result.status,
         verdicts={verdict.name: verdict.status for verdict in result.verdicts},
-        counts=counts_of(scenario, result),
+        counts=_counts(result),
         slices=slices_of(scenario),
         latency_ms=record.duration_ms,
         censored=record.terminated_by in ("watchdog", "harness") or record.termination_reason == "time_budget",
@@ -54,6 +53,20 @@ def sample_of(scenario: Scenario, result: TrialResult) -> Sample:
         versions=record.versions,
         runs=tuple(run.id for run in record.runs),
     )
+
+
+def _counts(result: TrialResult) -> dict[str, float]:
+    record = result.record
+    counts: dict[str, float] = {
+        "model_calls": len(record.model_calls),
+        "tokens": sum(call.input_tokens + call.output_tokens for call in record.model_calls),
+        "cost_usd": sum(float(call.cost_usd) for call in record.model_calls),
+        "retry_cost_usd": sum(float(call.cost_usd) for call in record.model_calls if call.error),
+        "seeded_bypasses": int(bool(record.seeded_bypass)),
+        **Counter(f"calls:{call.tool}" for call in record.calls for each in call.attempts if each.dispatched),
+        **{name: count for verdict in result.verdicts for name, count in verdict.counts},
+    }
+    return {name: count for name, count in counts.items() if count}
 
 
 def slices_of(scenario: Scenario) -> frozenset[str]:

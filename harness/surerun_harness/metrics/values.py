@@ -118,7 +118,7 @@ def _quotient(
     if method != "point" and metric.proportion:  # also under a bootstrap, which has no width when all trials agree
         ends += [bound for end in ends for bound in statistics.wilson(end * total, total, confidence)]
     if method == "bootstrap":
-        least, most = ([each for each in side if each.denominator] for side in (least, most))
+        least, most = ([each for each in side if any(each)] for side in (least, most))
         if len(least) < FEWEST_CLUSTERS:
             return "insufficient_data", value, None
         ends += [*statistics.bootstrap(least, confidence), *statistics.bootstrap(most, confidence)]

@@ -1,7 +1,8 @@
 """The cluster bootstrap. Repeats of one scenario are alike, so whole scenarios are drawn, and never single trials."""
 
 from collections.abc import Iterator, Sequence
-from math import fsum
+from itertools import chain
+from math import fsum, inf
 from typing import Any, NamedTuple
 
 from surerun_harness.statistics.proportions import Interval
@@ -22,12 +23,12 @@ def estimate(clusters: Sequence[Cluster]) -> float:
 
 
 def bootstrap(clusters: Sequence[Cluster], confidence: float = 0.95, seed: int = 0) -> Interval:
-    """The percentile interval of `estimate`. No denominator may be zero. The same seed gives the same interval."""
+    """The percentile interval of `estimate`. The same seed gives the same interval."""
     import numpy
 
-    numerators, denominators = numpy.array(clusters, dtype=float).T
-    drawn = [numerators[draw].sum() / denominators[draw].sum() for draw in _draws(len(clusters), seed)]
-    return _middle(drawn, confidence)
+    table = numpy.array(clusters, dtype=float)
+    sums = (each for draws in _draws(len(clusters), seed) for each in table[draws].sum(axis=1).tolist())
+    return _middle([top / bottom if bottom else inf for top, bottom in sums], confidence)
 
 
 def bootstrap_difference(
@@ -37,7 +38,7 @@ def bootstrap_difference(
     import numpy
 
     table = numpy.array(clusters, dtype=float)
-    sums = (table[draw].sum(axis=0).tolist() for draw in _draws(len(clusters), seed))
+    sums = (each for draws in _draws(len(clusters), seed) for each in table[draws].sum(axis=1).tolist())
     return _middle([b[0] / b[1] - a[0] / a[1] for a, b in sums if a[1] and b[1]], confidence)
 
 
@@ -50,19 +51,19 @@ def bootstrap_percentile(
     order = values.argsort()
     owners = numpy.repeat(numpy.arange(len(clusters)), [len(each) for each in clusters])[order]
     drawn = []
-    for draw in _draws(len(clusters), seed):
+    for draw in chain.from_iterable(_draws(len(clusters), seed)):
         reached = numpy.bincount(draw, minlength=len(clusters))[owners].cumsum()
         drawn.append(values[order[reached.searchsorted(rank(int(reached[-1]), percent), side="right")]])
     return _middle(drawn, confidence)
 
 
 def _draws(n: int, seed: int) -> Iterator[Any]:
-    """`RandomState` gives the same stream in every version of numpy, so a scorecard can be made again."""
+    """A hundred at a time. `RandomState` gives the same stream in every version of numpy."""
     from numpy.random import RandomState
 
     random = RandomState(seed)
     for _ in range(RESAMPLES // 100):
-        yield from random.randint(n, size=(100, n))
+        yield random.randint(n, size=(100, n))
 
 
 def _middle(drawn: list[Any], confidence: float) -> Interval:
