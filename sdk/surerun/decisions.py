@@ -19,7 +19,9 @@ class DecisionMethods:
 
     async def approvals(self, run: str | None = None, status: str | None = None) -> AsyncGenerator[Record]:
         """All of a run's approvals, or without `run` the tenant's pending ones, oldest run first."""
-        number = _number(approvals.ApprovalStatus.DESCRIPTOR, status) if status else None
+        number = (
+            _number(approvals.ApprovalStatus.DESCRIPTOR, status) if status else approvals.APPROVAL_STATUS_UNSPECIFIED
+        )
         request = approvals.ListApprovalsRequest(run=run or "", status=number)
         async for approval in self._pages(request, approvals.ListApprovalsResponse, "approvals"):
             yield approval
