@@ -34,6 +34,7 @@ class Stack:
         kept = {k: v for k, v in os.environ.items() if k.startswith(_KEPT_SETTINGS) or not k.startswith("SURERUN_")}
         # The user's own model server may be on a private network.
         own = {"SURERUN_HOME": str(self.home), "SURERUN_EGRESS_ALLOW": "public,private,loopback"}
+        kept.setdefault("SURERUN_LOCAL_SERVING", "engine")  # one small model does not repay starting Ray
         command = [sys.executable, "-P", "-m", "surerun_cli", *arguments]
         with subprocess.Popen(
             command, env=kept | own, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
