@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from surerun_kernel.definitions.models import Price
 from surerun_model_gateway.calls import Demand, Refused, Target
+from surerun_model_gateway.formats.demands import unbounded_parameter
 from surerun_model_gateway.providers.abstract import Tokens
 
 FREE = Decimal(0)
@@ -15,7 +16,6 @@ IMAGE_TOKENS = 50_000
 
 _TEMPLATE_TOKENS = 256
 _ANTHROPIC_TEMPLATE_TOKENS = 1024  # it adds a system prompt of its own to a request with tools
-_UNBOUNDED_PARAMETERS = {"audio", "best_of", "mcp_servers", "n_predict", "plugins", "prediction", "web_search_options"}
 
 
 class Quote(NamedTuple):
@@ -83,7 +83,10 @@ def check_bounded(target: Target, demand: Demand) -> None:
             "model_unpriced",
             f"Model `{spec.name}` has no price, so no budget or cost limit could bound it. Add `price`.",
         )
-    if what := demand.unbounded or (spec.parameters and _unbounded_parameter(target)):
+    what = demand.unbounded
+    if spec.parameters and (parameter := unbounded_parameter(spec.parameters)):
+        what = f"{parameter} in the `parameters` of Model `{spec.name}`"
+    if what:
         raise Refused(
             "cost_unbounded", f"A budget applies to this call, and what {what} may cost has no bound. Leave it out."
         )
@@ -93,11 +96,6 @@ def check_bounded(target: Target, demand: Demand) -> None:
             f"A budget applies to this call, and only the model's window bounds what {demand.opaque} may cost."
             f" Set `context_tokens` on Model `{spec.name}`.",
         )
-
-
-def _unbounded_parameter(target: Target) -> str:
-    found = target.spec.parameters.keys() & _UNBOUNDED_PARAMETERS
-    return f"the parameter `{min(found)}` of Model `{target.spec.name}`" if found else ""
 
 
 def estimate(demand: Demand, answer_bytes: int, output_limit: int) -> Tokens:

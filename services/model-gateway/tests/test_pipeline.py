@@ -170,6 +170,8 @@ async def test_the_reservation_covers_all_that_can_be_billed(gateway, demand, fi
         ({"unbounded": "the tool web_search"}, {}, "cost_unbounded"),
         ({"opaque": "a file"}, {}, "cost_unbounded"),
         ({}, {"parameters": {"web_search_options": {}}}, "cost_unbounded"),
+        ({}, {"parameters": {"search_parameters": {"mode": "on"}}}, "cost_unbounded"),
+        ({}, {"parameters": {"service_tier": "priority"}}, "cost_unbounded"),
     ],
 )
 async def test_a_cost_without_a_bound_is_refused_only_under_a_budget(gateway, demand, fields, code):

@@ -31,19 +31,24 @@ def demand_of(fields: Json, output_limit: int | None) -> Demand:
             images, size = images + 1, size - len(inline_image(part))
         elif kind not in _TEXTUAL and not (kind == "document" and part["source"]["type"] == "text"):
             opaque = f"content of the type {named(kind)}"
-    unbounded = ""
-    for name in fields.keys() & _BILLED_APART:
-        if fields[name] not in (None, []):
-            unbounded = f"`{name}`"
-    for name in fields.keys() & _USUAL_PRICE:
-        if fields[name] not in (None, *_USUAL_PRICE[name]):
-            unbounded = f"this `{name}`"
+    unbounded = unbounded_parameter(fields)
     if tools := fields.get("tools"):
         kinds = [tool.get("type") or "custom" for tool in tools]
         size += _BUILT_IN_TOOL_TOKENS * sum(kind not in ("function", "custom") for kind in kinds)
         if hosted := [kind for kind in kinds if not kind.startswith(_RUN_BY_THE_CLIENT)]:
             unbounded = f"the tool {named(hosted[0])}"
     return Demand(max(size, 0), output_limit, fields.get("n") or 1, images, opaque, writes_cache, unbounded)
+
+
+def unbounded_parameter(fields: Json) -> str:
+    """Names a parameter, of a request or of a Model, under which a call may cost more than its tokens do."""
+    for name in fields.keys() & _BILLED_APART:
+        if fields[name] not in (None, []):
+            return f"`{name}`"
+    for name in fields.keys() & _USUAL_PRICE:
+        if fields[name] not in (None, *_USUAL_PRICE[name]):
+            return f"this `{name}`"
+    return ""
 
 
 def parts_in(holders: list[Json]) -> Iterator[Json]:
