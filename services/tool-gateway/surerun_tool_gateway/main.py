@@ -61,6 +61,7 @@ async def start(service: Service[Settings]) -> None:
         await journal.on_run_events(envelopes)
         if ended := [(e["tenant_id"], e["entity_key"]) for e in envelopes if e["payload"]["status"] in ENDED]:
             await pipeline.approvals.on_runs_ended(ended)
+            await journal.on_runs_ended(ended)
         await notifier.on_run_events(envelopes)
 
     service.subscribe(RUN_EVENTS, on_run_events)

@@ -101,6 +101,18 @@ class SqlJournal:
         await self._update("outcome = NULL", completed, ("committed", "not_committed"))
         await self._update("doubtful = state IN ('dispatched', 'unknown')", completed, ("unknown",))
 
+    async def on_runs_ended(self, runs: Sequence[tuple[str, str]]) -> None:
+        """Caps are a run's own, and its former owners are fenced, so nothing is counted against these again."""
+        await self._database.fetch(
+            """
+            DELETE FROM charges WHERE ctid = ANY (ARRAY(
+                SELECT unnest(ARRAY(SELECT ctid FROM charges WHERE (tenant, run) = (r->>0, r->>1)))
+                FROM jsonb_array_elements(%b) r
+            ))
+            """,
+            (Jsonb(runs),),
+        )
+
     async def _update(self, assignment: str, completed: list[Envelope], statuses: tuple[str, ...]) -> None:
         keys = sorted(
             [envelope["tenant_id"], envelope["entity_key"], envelope["payload"]["step"]]

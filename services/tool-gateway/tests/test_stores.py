@@ -203,6 +203,18 @@ async def test_a_call_that_passes_one_cap_is_charged_to_none(kit):
     assert await kit.intend(3, [charge("0.3")])
 
 
+async def test_a_runs_charges_are_dropped_when_it_ends_and_no_other_runs(sql):
+    journal = sql.one.journal
+    for run in ("run_1", "run_2"):
+        await journal.charge(sql.request(2, run), [charge("0.3"), charge("1", limit="1", name="calls")])
+
+    await journal.on_runs_ended([(sql.tenant, "run_1"), ("other", "run_2")])
+
+    await journal.charge(sql.request(3), [charge("0.3"), charge("1", limit="1", name="calls")])
+    with pytest.raises(Unauthorized):
+        await journal.charge(sql.request(3, "run_2"), [charge("0.1")])
+
+
 async def test_an_approval_changes_only_from_its_head(kit):
     operation = kit.operation()
     saves = [stores.approvals.save(operation, kit.record(), Head()) for stores in (kit.one, kit.two)]
