@@ -10,7 +10,7 @@ import pytest
 from google.protobuf.message_factory import GetMessageClass
 
 import surerun
-from surerun import AsyncClient, Client
+from surerun import AsyncClient, Client, transport
 from surerun.v1 import definitions_pb2, runs_pb2, tenants_pb2
 
 UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
@@ -99,6 +99,39 @@ async def test_a_broken_watch_resumes_and_gives_each_token_once():
         seen = [event.content or event.type async for event in client.watch("run_1")]
     assert seen == ["run.queued", "Hel", "lo w", "or", "ld", "Bye", "run.succeeded"]
     assert resumed_after == [0, 1, 1, 1]
+
+
+async def test_a_watch_leaves_a_connection_that_has_frozen(monkeypatch):
+    faster = [
+        (name, value // 10 if name.endswith("time_ms") or "timeout" in name else value)
+        for name, value in transport._OPTIONS
+    ]
+    monkeypatch.setattr(transport, "_OPTIONS", faster)
+    sockets, frozen = [], []
+
+    async def watch(request, context):
+        yield {"event": {"sequence": request.after + 1, "type": "run.succeeded" if request.after else "run.queued"}}
+        if not request.after:
+            await asyncio.Event().wait()
+
+    async def copy(reader, writer):
+        while data := await reader.read(65536):
+            if writer not in frozen:
+                writer.write(data)
+
+    async def relay(near_reader, near):
+        far_reader, far = await asyncio.open_connection(*url.split(":"))
+        sockets.extend((near, far))
+        await asyncio.gather(copy(near_reader, far), copy(far_reader, near), return_exceptions=True)
+
+    async with serving(WatchRun=watch) as url, await asyncio.start_server(relay, "127.0.0.1") as front:
+        async with AsyncClient(f"127.0.0.1:{front.sockets[0].getsockname()[1]}", "key") as client, asyncio.timeout(20):
+            events = client.watch("run_1")
+            assert (await anext(events)).type == "run.queued"
+            frozen += sockets
+            assert [event.type async for event in events] == ["run.succeeded"]
+        for writer in sockets:
+            writer.close()
 
 
 async def test_a_wait_follows_the_home_to_a_restarted_stack_on_another_port(tmp_path):
