@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from psycopg.types.json import Jsonb
 
-from surerun_internal.v1.runtime_pb2 import Turn
+from surerun_internal.v1.runtime_pb2 import Admission, Turn
 from surerun_kernel.batching import Batcher
 from surerun_kernel.clock import SECOND
 from surerun_kernel.database import Database
@@ -19,10 +20,15 @@ from surerun_kernel.statuses import ENDED
 from surerun_kernel.topics import RUN_EVENTS
 from surerun_runtime.facts import Fact, Mail
 from surerun_runtime.replay import Log, replay
-from surerun_runtime.state import RunKey, RunState
+from surerun_runtime.state import Reason, RunKey, RunState, Step
 
 _MOST_EARLIER_TURNS = 1000
 _TURNS_AT_ONCE = 20
+_ERASED = Reason(
+    "erased",
+    "The content of this run, or of a run that it was forked from, has been erased, so it cannot go on."
+    " None of its writes is undone. Start a new run.",
+)
 
 
 class Erased(Exception):
@@ -153,6 +159,30 @@ class Store:
 
     async def replay(self, key: RunKey) -> RunState:
         return await replay(key, self._read)
+
+    async def resume(self, key: RunKey) -> RunState:
+        """The state for a new owner. Of an erased run only the envelopes are left, and they are enough to end it."""
+        with suppress(Erased):
+            return await self.replay(key)
+        row = await self.database.first("SELECT * FROM runs WHERE (tenant, run) = (%s, %s)", key)
+        (last,) = await self.events(key, row.revision - 1, 1)
+        payload = last.envelope["payload"]
+        return RunState(
+            *key,
+            payload["app"],
+            payload["release"],
+            Admission(turn=Turn(thread_key=row.thread, number=row.turn) if row.thread else None),
+            row.admitted_at,
+            payload["status"],
+            claims=payload["epoch"],
+            joined=True,
+            turn=Step(payload["next_step"]),
+            stopping=_ERASED,
+            input_tokens=payload["total_input_tokens"],
+            output_tokens=payload["total_output_tokens"],
+            cost=Decimal(payload["total_cost_usd"]),
+            pending=Decimal(payload["total_pending_usd"]),
+        )
 
     async def _read(self, key: RunKey) -> Log:
         events = await self.events(key)

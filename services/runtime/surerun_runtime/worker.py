@@ -156,7 +156,7 @@ class Worker:
     async def _drive(self, key: RunKey, owned: Owned) -> None:
         try:
             if owned.execution is None:
-                state = await persist(lambda: self._store.replay(key))
+                state = await persist(lambda: self._store.resume(key))
                 owned.execution = Execution(state, owned.journal, self._world, lambda: self.changes.notify(key))
                 owned.execution.claim()
                 if owned.has_mail:

@@ -4,24 +4,30 @@ import asyncio
 import secrets
 from contextlib import AsyncExitStack
 from decimal import Decimal
+from unittest.mock import AsyncMock
 
 import pytest
 
+from surerun.v1.runs_pb2 import RUN_STATUS_FAILED
 from surerun_internal.v1.runtime_pb2 import Admission, Fork, Turn
 from surerun_kernel import clock, virtual_time
 from surerun_kernel.database import Database
+from surerun_kernel.definitions.manifest import Manifest
 from surerun_kernel.errors import Fenced
 from surerun_kernel.events.blobs import Blobs
 from surerun_kernel.events.chain import Head, Sealer
 from surerun_kernel.events.log import EventLog
 from surerun_kernel.migrations import migrate
 from surerun_runtime import facts
+from surerun_runtime.execution import Execution
 from surerun_runtime.facts import Fact, Mail
 from surerun_runtime.folding import fold
 from surerun_runtime.in_memory import MemoryStore
 from surerun_runtime.main import MIGRATIONS
+from surerun_runtime.ports import World
 from surerun_runtime.state import RunKey, RunState
 from surerun_runtime.store import SqlJournal, Store
+from surerun_runtime.views import run_view
 
 PARK, END = Fact(facts.WAITING, name="approval_wait"), Fact(facts.CANCELLED)
 ANSWER = Fact(facts.MODEL_COMPLETED, b'{"content": "Hi"}', "stop", 1, 1, input_tokens=3, cost=Decimal("0.25"))
@@ -212,6 +218,40 @@ async def test_a_thread_goes_on_without_a_turn_that_has_been_erased(replica):
     await owners["r2"].commit(ANSWER, END)
     await runs.store.log.erase(runs.tenant, subject="s2")
     assert [state.id async for state in owners["r3"].journal.earlier_turns(turn(3).turn)] == ["r1"]
+
+
+@pytest.mark.parametrize("erased", ["its own log", "its source's log"])
+async def test_an_erased_run_fails_once_with_its_usage_and_its_thread_goes_on(replica, erased):
+    runs = InSql(await replica())
+    await runs.record("r1", turn(1))
+    await runs.record("r2", turn(2))
+    owners = await runs.claim()
+    await owners["r2"].commit(PARK)
+    run, owner = "r1", owners["r1"]
+    if erased == "its source's log":
+        await owner.commit(END)
+        await runs.record("fork", Admission(fork=Fork(run="r1", step=1)))
+        owners = await runs.claim()
+        await owners["r2"].commit(PARK)
+        run, owner = "fork", owners["fork"]
+    await owner.commit(ANSWER)
+    await runs.store.log.erase(runs.tenant, subject="s1")
+    await runs.lose_owner(run)
+    world = World(AsyncMock(), AsyncMock(), clock.now)
+    world.authority.manifest.return_value = Manifest(
+        app={"name": "app", "model": "m"}, model={"name": "m", "model": "m"}, tools={}
+    )
+
+    journals = {name: journal async for name, journal in runs._claim()}
+    execution = Execution(await runs.store.resume(runs.key(run)), journals[run], world, lambda: None)
+    execution.claim()
+    await execution.drive()
+
+    snapshot = await runs.store.snapshot(runs.key(run))
+    view = run_view(snapshot.last, snapshot.admitted_at)
+    assert (view.status, view.error.code, view.usage.cost_usd) == (RUN_STATUS_FAILED, "erased", "0.25")
+    assert world.gateways.fence.await_args.args[0].epoch == 2
+    assert [name async for name, _ in runs._claim()] == (["r2"] if run == "r1" else [])
 
 
 async def test_replicas_that_end_and_park_the_turns_of_one_thread_together_do_not_deadlock(replica):
