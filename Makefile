@@ -5,7 +5,7 @@ BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I proto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy
 PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test lint contracts proto pin bench bench-gateway bench-harness drills drill-serving
+.PHONY: demo test lint contracts proto pin bench bench-waiting bench-fairness bench-gateway bench-harness drills drill-serving
 
 demo: .venv/ready
 	$(BIN)/surerun demo $(ARGS)
@@ -45,6 +45,9 @@ bench-gateway: .venv/ready
 
 bench-harness: .venv/ready
 	$(BIN)/python -m benchmarks.harness $(ARGS)
+
+bench-waiting bench-fairness: .venv/ready
+	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
 
 proto: .venv/ready
 	$(PROTOC) --python_out=sdk --mypy_out=quiet:sdk proto/surerun/v1/*.proto

@@ -22,6 +22,11 @@ _STORED_STEPS = 3000
 Figures = dict[str, float]
 
 
+def percentiles(name: str, seconds: list[float]) -> Figures:
+    cuts = statistics.quantiles(seconds, n=20, method="inclusive")
+    return {f"{name}_p50_ms": cuts[9] * 1000, f"{name}_p95_ms": cuts[18] * 1000}
+
+
 class System(Protocol):
     @property
     def database_url(self) -> str: ...

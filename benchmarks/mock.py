@@ -1,4 +1,4 @@
-"""A scripted OpenAI-compatible model and two tools, which answer at once and count their calls."""
+"""A scripted OpenAI-compatible model and two tools, which count their calls and by default answer at once."""
 
 import asyncio
 import socket
@@ -35,8 +35,8 @@ class Mock:
 
 
 @asynccontextmanager
-async def serving(chunks: int) -> AsyncIterator[Mock]:
-    async with processes.module(sys.executable, "benchmarks.mock", str(chunks)) as child:
+async def serving(chunks: int, model_seconds: float = 0) -> AsyncIterator[Mock]:
+    async with processes.module(sys.executable, "benchmarks.mock", str(chunks), str(model_seconds)) as child:
         yield Mock(await child.answer(), child.pid)
 
 
@@ -80,12 +80,14 @@ def _json(value: object) -> web.Response:
     return web.Response(body=orjson.dumps(value), content_type="application/json")
 
 
-def application(chunks: int) -> web.Application:
+def application(chunks: int, model_seconds: float = 0) -> web.Application:
     counts: Counter[str] = Counter()
 
     async def model(request: web.Request) -> web.StreamResponse:
         asked = orjson.loads(await request.read())
         counts["model"] += 1
+        if model_seconds:
+            await asyncio.sleep(model_seconds)
         if not asked.get("stream"):
             choice = {"index": 0, "message": {"role": "assistant", "content": text()}, "finish_reason": "stop"}
             return _json({**_HEAD, "object": "chat.completion", "choices": [choice], "usage": USAGE})
@@ -115,14 +117,14 @@ def application(chunks: int) -> web.Application:
     return app
 
 
-async def _serve(chunks: int) -> None:
-    runner = web.AppRunner(application(chunks), access_log=None)
+async def _serve(chunks: int, model_seconds: float) -> None:
+    runner = web.AppRunner(application(chunks, model_seconds), access_log=None)
     await runner.setup()
     listener = socket.create_server(("127.0.0.1", 0))
-    await web.SockSite(runner, listener).start()
+    await web.SockSite(runner, listener, backlog=1024).start()
     processes.answer(f"http://127.0.0.1:{listener.getsockname()[1]}")
     await asyncio.to_thread(sys.stdin.read)
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve(int(sys.argv[1])))
+    uvloop.run(_serve(int(sys.argv[1]), float(sys.argv[2])))

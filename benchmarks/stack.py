@@ -60,11 +60,15 @@ class Surerun:
             raise Refused(f"The model's turns cost ${cost}, but the budget was charged ${charged}.")
 
     async def _run(self, task: Task) -> None:
-        run = await self._client.run(_APP, task._asdict())
-        if run.status != "succeeded" or run.next_step != task.steps + 1 or len(run.output) != STEP_BYTES:
-            raise Refused(f"A run of {task.steps} steps ended as {run!r}.")
+        await run_task(self._client, task)
         self._runs += 1
         self._turns += task.steps // 2 + 1
+
+
+async def run_task(client: AsyncClient, task: Task) -> None:
+    run = await client.run(_APP, task._asdict())
+    if run.status != "succeeded" or run.next_step != task.steps + 1 or len(run.output) != STEP_BYTES:
+        raise Refused(f"A run of {task.steps} steps ended as {run!r}.")
 
 
 def pids_of(cluster: LocalCluster) -> dict[str, int]:
@@ -72,7 +76,7 @@ def pids_of(cluster: LocalCluster) -> dict[str, int]:
     return {each["name"]: each["pid"] for each in status["processes"]} | {"supervisor": status["supervisor"]}
 
 
-def _definitions(mock: Mock) -> str:
+def definitions_for(mock: Mock) -> str:
     parameters = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
     limits = {"steps": LONG_STEPS + 1, "max_output_tokens": 500, "cost_usd": 5}
     effects = ("read", "write")
@@ -95,5 +99,5 @@ async def running(profile: str, mock: Mock) -> AsyncIterator[Surerun]:
             AsyncClient(connection.grpc, connection.key) as client,
             await AsyncConnection.connect(connection.database, autocommit=True) as admin,
         ):
-            await client.apply(_definitions(mock))
+            await client.apply(definitions_for(mock))
             yield Surerun(cluster, client, admin)
