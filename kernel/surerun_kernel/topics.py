@@ -10,7 +10,7 @@ class Topic:
     name: str
     owner: str
     urgent: bool = False
-    """A run waits for these events, so consumers are woken. Other topics are read in paced batches."""
+    """A run waits for these events, so consumers take them at once. Other topics are read in paced batches."""
     compacted: bool = False
 
 

@@ -13,8 +13,8 @@ import psycopg
 import pytest
 from confluent_kafka import Consumer
 
-from surerun_kernel.bus import repeats
-from surerun_kernel.bus.abstract import LARGEST_BATCH
+from surerun_kernel.bus import embedded, repeats
+from surerun_kernel.bus.abstract import LARGEST_BATCH, PACE_SECONDS
 from surerun_kernel.bus.embedded import EmbeddedBus
 from surerun_kernel.bus.kafka import KafkaBus
 from surerun_kernel.bus.subscription import Subscription
@@ -79,11 +79,11 @@ class Rig:
         self.servers, self.tenant, self.topic = servers, secrets.token_hex(4), URGENT_AUDIT
         self.producer = Database(servers.url("control"), "control")
         self.consumer = Database(servers.url("runtime"), "runtime")
-        self.bus, self._waker = (
+        self.bus, self.waker = (
             KafkaBus(servers.bootstrap, servers.options) if hasattr(servers, "bootstrap") else EmbeddedBus(database)
             for database in (self.consumer, self.producer)
         )
-        self.log = EventLog(self.producer, Sealer("k" * 32), Blobs(str(folder)), self._waker.wake)
+        self.log = EventLog(self.producer, Sealer("k" * 32), Blobs(str(folder)), self.waker.wake)
         self._resources = resources
 
     def read(self, group="readers", outages=0):
@@ -108,13 +108,13 @@ class Rig:
     async def write(self, name, count=1):
         async with self.producer.transaction() as connection:
             events = await self.append(connection, name, count)
-        self._waker.wake(self.topic)
+        self.waker.wake(self.topic)
         return events
 
     async def repeat(self, value, key=None, topic=AUDIT):
         row = (topic.name, key or f"{self.tenant}/a", value)
         await self.producer.fetch("INSERT INTO repeats (topic, key, envelope) VALUES (%s, %s, %s)", row)
-        self._waker.wake(self.topic)
+        self.waker.wake(self.topic)
 
 
 @pytest.fixture(params=["module_postgres", "kafka"], ids=["embedded", "kafka"])
@@ -197,11 +197,19 @@ async def test_a_batch_is_offered_again_until_its_handler_is_back(rig):
     assert reader.outages == 0
 
 
-async def test_a_paced_topic_delivers_without_being_woken(rig):
+@pytest.mark.parametrize("hinted", [True, False])
+async def test_an_idle_consumer_of_a_paced_topic_gets_what_comes_with_or_without_a_hint(rig, monkeypatch, hinted):
+    for name in ("_IDLE_SECONDS", "_SAVE_SECONDS"):
+        monkeypatch.setattr(embedded, name, 3600 if hinted else 0.1)
     rig.topic = AUDIT
     reader = rig.read()
+    await rig.write("a")
+    await reader.has(1)
     async with rig.producer.transaction() as connection:
-        await rig.append(connection, "a", 2)
+        await asyncio.sleep(2 * PACE_SECONDS)  # the consumer finds nothing more, and goes idle
+        await rig.append(connection, "a")
+    if hinted:
+        rig.waker.wake(AUDIT)
     assert await reader.has(2) == {"a": [1, 2]}
 
 

@@ -110,12 +110,12 @@ async def test_an_invalid_write_fails_alone(log, database, name, error):
     assert await database.first("SELECT count(*) FROM events") == (3,)
 
 
-async def test_only_an_urgent_topic_wakes_its_consumers(log, woken):
+async def test_a_commit_wakes_the_consumers_of_its_topic(log, woken):
     payload = {"app": "app", "release": "release", "key_id": "k", "deadline": 0}
     await log.commit(write(seal(entity())))
     await log.commit(write(SEALER.seal(Entity(RUN_COMMANDS, "acme", "run"), Head(), "run.submitted", 1, payload)))
 
-    assert woken == [RUN_COMMANDS]
+    assert woken == [entity().topic, RUN_COMMANDS]
 
 
 async def test_an_append_stands_or_falls_with_its_transaction(log, database):

@@ -20,8 +20,10 @@ from surerun_kernel.patience import persist
 from surerun_kernel.topics import SCHEMAS, Topic
 
 _BEGINNING = "1:1:"
-_IDLE_SECONDS = 1.0
-_WAKE_GAP_SECONDS = 0.02
+_SAVE_SECONDS = 1.0
+_URGENT_GAP_SECONDS = 0.02
+_IDLE_SECONDS = 5.0
+"""How long a consumer waits for a hint, which is lost if its producer dies just after a commit."""
 
 # The first row carries the snapshot that the statement itself runs under.
 _TAIL = """
@@ -42,7 +44,7 @@ class EmbeddedBus:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._to_wake: set[str] = set()
-        self._waking: asyncio.Task[None] | None = None
+        self._waking: dict[str, asyncio.Task[None]] = {}
 
     async def consume(self, group: str, topic: Topic, deliver: Deliver) -> None:
         # An outage of the handler repeats one batch. Only one of the database goes back to the saved cursor.
@@ -56,19 +58,18 @@ class EmbeddedBus:
         cursor = saved.snapshot if saved else _BEGINNING
         unsaved, saved_at = 0, 0.0
         async with self._database.dedicated() as connection:
-            if topic.urgent:
-                await connection.execute(f'LISTEN "{topic.name}"')
+            await connection.execute(f'LISTEN "{topic.name}"')
             while True:
                 cursor, count = await self._poll(connection, topic, cursor, deliver)
                 unsaved += count
-                if unsaved and time.monotonic() - saved_at >= _IDLE_SECONDS:
+                if unsaved and time.monotonic() - saved_at >= _SAVE_SECONDS:
                     await self._save(group, topic, cursor)
                     unsaved, saved_at = 0, time.monotonic()
-                if topic.urgent:
-                    async for _ in connection.notifies(timeout=_IDLE_SECONDS, stop_after=1):
-                        pass
+                if count and not topic.urgent:
+                    await asyncio.sleep(PACE_SECONDS)
+                    await _take_hints(connection)
                 else:
-                    await asyncio.sleep(PACE_SECONDS if count else _IDLE_SECONDS / 2)
+                    await _await_hint(connection, _SAVE_SECONDS if unsaved else _IDLE_SECONDS)
 
     async def _await_outbox(self, topic: Topic) -> None:
         if not (await self._database.first("SELECT to_regclass(%s) IS NOT NULL", (_outbox(topic),)))[0]:
@@ -109,18 +110,38 @@ class EmbeddedBus:
 
     def wake(self, topic: Topic) -> None:
         self._to_wake.add(topic.name)
-        if self._waking is None:
-            self._waking = asyncio.create_task(self._notify())
+        if topic.name not in self._waking:
+            self._waking[topic.name] = asyncio.create_task(self._notify(topic))
 
-    async def _notify(self) -> None:
+    async def _notify(self, topic: Topic) -> None:
         """NOTIFY takes a cluster-wide lock while it commits, so it follows the commit, and is coalesced."""
         try:
-            while self._to_wake:
+            while topic.name in self._to_wake:
+                self._to_wake.remove(topic.name)
                 with suppress(Unavailable):
-                    await self._database.fetch("SELECT pg_notify(%s, '')", (self._to_wake.pop(),))
-                await asyncio.sleep(_WAKE_GAP_SECONDS)
+                    await self._database.fetch("SELECT pg_notify(%s, '')", (topic.name,))
+                await asyncio.sleep(_URGENT_GAP_SECONDS if topic.urgent else 2 * PACE_SECONDS)
         finally:
-            self._waking = None
+            del self._waking[topic.name]
+
+
+async def _take_hints(connection: AsyncConnection[Any]) -> bool:
+    return bool([hint async for hint in connection.notifies(timeout=0)])
+
+
+async def _await_hint(connection: AsyncConnection[Any], seconds: float) -> None:
+    """Waits on the socket, because psycopg's own wait wakes ten times a second."""
+    if await _take_hints(connection):
+        return
+    loop, socket, readable = asyncio.get_running_loop(), connection.fileno(), asyncio.Event()
+    loop.add_reader(socket, readable.set)
+    timer = loop.call_later(seconds, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        timer.cancel()
+        loop.remove_reader(socket)
+    await _take_hints(connection)
 
 
 def _outbox(topic: Topic) -> str:

@@ -77,7 +77,7 @@ class EventLog:
         verdicts = [""] * len(writes)
         for index, verdict in zip(order, rows[0][0], strict=True):
             verdicts[index] = verdict
-            if (events := writes[index].events) and events[0].entity.topic.urgent:
+            if events := writes[index].events:
                 self._wake(events[0].entity.topic)
         return verdicts
 
