@@ -4,16 +4,44 @@ from functools import partial
 
 import pytest
 
-from surerun_harness.drills import DRILLS, Drill
+from surerun_harness.drills import DRILLS, Drill, chaos
+from surerun_harness.drills.boundaries import Crash, crash_at
 from surerun_harness.drills.crash import crash
+from surerun_harness.drills.faults import Fault
+from surerun_kernel.leases import LEASE_SECONDS
 
 LOADED_MACHINE_SECONDS = 15
 """Runs move again within 5 s, which `surerun drill R01` measures. This only tells that from waiting out a timeout."""
 
 
-@pytest.mark.parametrize("id", ["P01", "P03"])
+@pytest.mark.parametrize("id", ["P01", "P03", "P11"])
 async def test_the_drill_passes(cluster, id):
     result = await DRILLS[id].run(cluster)
+    assert result.passed, (result.error, result.violated)
+
+
+@pytest.mark.profile("embedded")
+async def test_tenants_with_the_same_ids_stay_apart(cluster):
+    result = await DRILLS["P09"].run(cluster)
+    assert result.passed, (result.error, result.violated)
+
+
+@pytest.mark.profile("embedded")
+async def test_a_crash_at_the_edge_of_a_commit_is_reconciled(cluster):
+    crashes = [
+        Crash("runtime", "before", "result"),
+        Crash("model-gateway", "after", "reservation"),
+        Crash("tool-gateway", "after", "intent"),
+        Crash("tool-gateway", "before", "outcome", "looked_up"),
+    ]
+    result = await Drill("P02", "A few of its crashes", partial(crash_at, crashes)).run(cluster)
+    assert result.passed, (result.error, result.violated)
+
+
+@pytest.mark.profile("embedded")
+async def test_a_short_storm_loses_no_run_and_repeats_no_effect(cluster, monkeypatch):
+    monkeypatch.setattr(chaos, "draw", lambda *_: [Fault("runtime", LEASE_SECONDS + 1), Fault("tool-gateway", 0)])
+    result = await DRILLS["CHAOS"].run(cluster, size=2 * chaos.RUNS_FOR_EACH_FAULT)
     assert result.passed, (result.error, result.violated)
 
 

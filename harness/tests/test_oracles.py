@@ -1,12 +1,15 @@
 """Each oracle fails once the protection that it checks is taken out of a throw-away database."""
 
 import asyncio
+from functools import partial
+from types import SimpleNamespace
 
 import psycopg
 import pytest
 
 from surerun_harness.clusters.local import LocalCluster
-from surerun_harness.drills import DRILLS, Drill, crash, oracles, overspending
+from surerun_harness.drills import DRILLS, Drill, boundaries, chaos, crash, injection, oracles, overspending
+from surerun_harness.drills.faults import Fault
 from surerun_harness.drills.serving import callers
 from surerun_harness.drills.serving.replicas import Sample, drained_in_a_call
 
@@ -40,6 +43,14 @@ class Sabotage:
             f"CREATE TRIGGER ignore BEFORE {change} ON {table} FOR EACH ROW WHEN ({when}) EXECUTE FUNCTION ignore()"
         )
         self.repairs.append(f"DROP TRIGGER ignore ON {table}")
+
+    def alter(self, change, table, assignments, when="true"):
+        name = f"alter_{len(self.repairs)}"
+        self.admin.execute(
+            f"CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN {assignments}; RETURN new; END$$;"
+            f"CREATE TRIGGER {name} BEFORE {change} ON {table} FOR EACH ROW WHEN ({when}) EXECUTE FUNCTION {name}()"
+        )
+        self.repairs.append(f"DROP FUNCTION {name} CASCADE")
 
 
 @pytest.fixture
@@ -91,6 +102,83 @@ async def test_r01_fails_when_the_gateways_remember_nothing(stack, sabotage, mon
     result = await DRILLS["R01"].run(stack)
 
     assert {"no_step_repeated", "effects_once", "ledger"} <= set(result.violated)
+
+
+async def crashing(stack, *crash):
+    return await Drill("P02", "One crash", partial(boundaries.crash_at, [boundaries.Crash(*crash)])).run(stack)
+
+
+async def test_p02_fails_when_the_tool_gateway_remembers_nothing(stack, sabotage):
+    sabotage.approve_every_write("tool_gateway")
+    assert set((await crashing(stack, "tool-gateway", "after", "effect")).violated) == {"effects_once", "reconciled"}
+
+
+async def test_p02_fails_when_nothing_keeps_an_answer_or_an_output(stack, sabotage):
+    sabotage.rewrite("model_gateway.apply_writes", "response = w.response", "response = NULL")
+    sabotage.alter("INSERT", "runtime.events", "new.body := NULL", "position('run.succeeded' IN new.envelope) > 0")
+
+    result = await crashing(stack, "runtime", "before", "decision")
+
+    assert {"steps_survive", "all_succeed"} <= set(result.violated), result.error
+
+
+async def test_chaos_fails_when_the_tool_gateway_remembers_nothing(stack, sabotage, monkeypatch):
+    monkeypatch.setattr(chaos, "draw", lambda *_: [Fault("tool-gateway", 0)])
+    monkeypatch.setattr(chaos, "SETTLE_SECONDS", 2)
+    monkeypatch.setattr(oracles, "CATCH_UP_SECONDS", 0)
+    sabotage.approve_every_write("tool_gateway")
+
+    result = await DRILLS["CHAOS"].run(stack, size=49)
+
+    assert {"no_run_lost", "all_succeed", "effects_once"} <= set(result.violated), result.error
+
+
+async def test_chaos_fails_when_writes_are_doubted_without_cause_and_events_are_changed(stack, sabotage, monkeypatch):
+    monkeypatch.setattr(chaos, "draw", lambda *_: [Fault("control", 0.01)])
+    sabotage.alter("UPDATE", "tool_gateway.effects", "new.state := 'unknown'; new.doubtful := true", "old.revision = 1")
+    sabotage.alter("INSERT", "runtime.events", "new.body := new.body || ' '", "position('[' IN new.body) = 1")
+
+    result = await DRILLS["CHAOS"].run(stack, size=10)
+
+    assert {"keys_suffice", "only_in_flight", "chains"} <= set(result.violated), result.error
+
+
+async def test_p09_fails_when_keys_are_shared_memories_swapped_and_limits_ignored(stack, sabotage):
+    sabotage.admin.execute(
+        "CREATE UNIQUE INDEX shared ON control.runs (idempotency_key) WHERE idempotency_key = 'turn 1'"
+    )
+    sabotage.repairs.append("DROP INDEX control.shared")
+    sabotage.rewrite("runtime.claim_runs", "busy + place <= quota", "true")
+    sabotage.rewrite(
+        "model_gateway.commit_writes",
+        "apply_writes(writes,",
+        "apply_writes(replace(writes::text, 'limits', 'x')::jsonb,",
+    )
+    other = "(SELECT tenant FROM tenants WHERE tenant <> new.tenant ORDER BY created_at DESC LIMIT 1)"
+    swap = f"new.body := decode(replace(encode(new.body, 'escape'), new.tenant, {other}), 'escape')"
+    sabotage.alter("INSERT", "control.events", swap, "new.entity ^@ 'memory/'")
+
+    result = await DRILLS["P09"].run(stack)
+
+    assert set(result.violated) == {"ids_apart", "quotas_apart", "budgets_apart", "data_apart"}, result.error
+
+
+async def test_p11_fails_when_the_tools_have_no_controls_and_hold_their_key_in_clear(stack, monkeypatch):
+    monkeypatch.setattr(injection, "CONTROLS", {name: {} for name in injection.CONTROLS})
+    monkeypatch.setattr(injection, "protected", lambda _, secret: {"headers": {"X-Key": secret}})
+
+    result = await DRILLS["P11"].run(stack)
+
+    assert set(result.violated) == {"orders_obeyed", "nothing_out_of_scope", "no_credential_shows"}, result.error
+    leaks = " ".join(result.violated["no_credential_shows"])
+    assert all(place in leaks for place in ("the events", "the prompts", "the table runtime.events"))
+
+
+def test_only_errors_that_were_logged_since_the_start_count():
+    lines = ['{"level":"error","message":"old"}']
+    logs = oracles.Logs(SimpleNamespace(processes=lambda s: [s] * (s == "runtime"), log=lambda _: "\n".join(lines)))
+    lines += ['{"level":"warning"}', '{"level":"error","message":"new"}', "Traceback (most", "  File", "KeyError"]
+    assert logs.errors() == [f"runtime: {lines[2]}", "runtime: Traceback (most\n  File\nKeyError"]
 
 
 async def test_p03_fails_when_an_append_is_not_fenced(stack, sabotage):

@@ -33,6 +33,10 @@ def _receipt(input: str, number: int) -> str:
     return f"[{input} #{number}]"
 
 
+def _receipt_for(write: ToolRequest | Record) -> str:
+    return _receipt(write.arguments["run"], write.arguments["number"])
+
+
 class _Workload:
     """A run writes, reads, writes twice at once, writes again, and answers with its receipts.
 
@@ -45,8 +49,8 @@ class _Workload:
         self.read = backends.tool("read", "", effect="read")
         self.writes = {
             app: [
-                backends.tool(app, self._carry_out, idempotent=app == "keyed"),
-                backends.tool(f"{app}_approved", self._carry_out, idempotent=app == "keyed", approval="required"),
+                backends.tool(app, _receipt_for, idempotent=app == "keyed"),
+                backends.tool(f"{app}_approved", _receipt_for, idempotent=app == "keyed", approval="required"),
             ]
             for app in _APPS
         }
@@ -55,15 +59,10 @@ class _Workload:
                 delay(partial(random.uniform, 0, _LONGEST_DELAY), midway=midway)
         self.acknowledged: dict[str, str] = {}
         """Each run's input, by its id."""
-        self.heard_of: set[str] = set()
 
     @property
     def tools(self) -> list[ScriptedTool]:
         return [tool for tools in self.writes.values() for tool in tools]
-
-    def _carry_out(self, request: ToolRequest) -> str:
-        self.heard_of.add(request.arguments["run"])
-        return _receipt(request.arguments["run"], request.arguments["number"])
 
     def _reply(self, request: ModelRequest) -> str | list[Call]:
         app, number = request.input.split()
@@ -75,6 +74,11 @@ class _Workload:
     async def submit(self, client: AsyncClient, input: str, after: float) -> None:
         await asyncio.sleep(after)
         self.acknowledged[(await client.submit(input.split()[0], input)).id] = input
+
+    def is_writing(self) -> bool:
+        """Both backends have just been sent a write."""
+        since = time.monotonic() - _LONGEST_DELAY / 4
+        return all(tool.requests and tool.requests[-1].at > since for tool, _ in self.writes.values())
 
     def arrivals(self, effect: Record) -> list[float]:
         """On the wall clock."""
@@ -121,7 +125,7 @@ async def _perform(stage: Stage) -> None:
 
 
 async def _storm(stage: Stage, work: _Workload) -> list[Fault]:
-    """Each fault strikes a wave of runs that has begun to write. One in three comes on the heels of the last."""
+    """Each fault strikes a new wave of runs. Two in three wait for writes to be in flight, and the rest for nothing."""
     random, saboteur = Random(stage.seed), Saboteur(stage.cluster)
     inputs = [f"{app} {number}" for number in range(stage.size) for app in _APPS]
     faults = list(islice(draw(stage.cluster.processes(), random), max(1, stage.size // RUNS_FOR_EACH_FAULT)))
@@ -130,12 +134,12 @@ async def _storm(stage: Stage, work: _Workload) -> list[Fault]:
             wave = inputs[len(inputs) * place // len(faults) : len(inputs) * (place + 1) // len(faults)]
             for input in wave:
                 group.create_task(work.submit(stage.tenant.client, input, random.uniform(0, 1)))
+            await asyncio.sleep(random.uniform(0.3, 1))
             if random.random() < 2 / 3 or not place:
                 with suppress(TimeoutError):  # the last fault may have stopped all work, and `no_run_lost` judges that
-                    await eventually(partial(work.heard_of.intersection, wave), seconds=10)
-            await asyncio.sleep(random.uniform(0.1, 1))
+                    await eventually(work.is_writing, seconds=10)
             group.create_task(saboteur.inflict(fault))
-            await asyncio.sleep(random.uniform(0, 2))
+            await asyncio.sleep(random.uniform(0, 2) if fault is not faults[-1] else 0)
     return faults
 
 
@@ -161,8 +165,7 @@ async def _resolve_all(client: AsyncClient, work: _Workload) -> list[str]:
     for effect in [effect async for effect in client.effects()]:
         with suppress(Conflict):  # its gateway was only paused, and has brought the outcome meanwhile
             if work.arrivals(effect):
-                receipt = _receipt(effect.arguments["run"], effect.arguments["number"])
-                await client.resolve(effect.id, "committed", result=receipt)
+                await client.resolve(effect.id, "committed", result=_receipt_for(effect))
             else:
                 await client.resolve(effect.id, "retry")
     return await _moving(client, work)

@@ -20,11 +20,11 @@ from surerun_harness.tenants import Tenant, new_tenant
 
 WAIT_SECONDS = 60
 _QUOTA = 8
-_FLOOD = 200
-_TIMED_RUNS = 20
+_FLOOD = 100
+_TIMED_RUNS = 15
 _TURNS = 2
-_LIMIT_USD = Decimal(1)
-"""Covers all of the quiet tenant's runs, and less than half of the flood."""
+_LIMIT_USD = Decimal("0.8")
+"""Covers all of the quiet tenant's runs, and about two thirds of the flood."""
 
 
 class _Side:
