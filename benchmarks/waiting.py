@@ -58,7 +58,8 @@ async def _idle(cluster: LocalCluster, seconds: float) -> Figures:
 
 async def _resume(client: AsyncClient, pay: ScriptedTool, approvals: int) -> Figures:
     """From just before the approval is sent until the backend has the call. One at a time, each on a stack at rest."""
-    waiting, seconds = [run.id async for run in client.runs(status="approval_wait")], []
+    waiting = [run.id async for run in client.runs(status="approval_wait")]
+    seconds: list[float] = []
     for id in Random(0).sample(waiting, approvals):
         [approval] = [approval async for approval in client.approvals(id)]
         await asyncio.sleep(0.1)

@@ -104,8 +104,9 @@ async def test_r01_fails_when_the_gateways_remember_nothing(stack, sabotage, mon
     assert {"no_step_repeated", "effects_once", "ledger"} <= set(result.violated)
 
 
-async def crashing(stack, *crash):
-    return await Drill("P02", "One crash", partial(boundaries.crash_at, [boundaries.Crash(*crash)])).run(stack)
+async def crashing(stack, service, side, *points):
+    crashes = [boundaries.Crash(service, side, point) for point in points]
+    return await Drill("P02", "A few of its crashes", partial(boundaries.crash_at, crashes)).run(stack)
 
 
 async def test_p02_fails_when_the_tool_gateway_remembers_nothing(stack, sabotage):
@@ -113,11 +114,11 @@ async def test_p02_fails_when_the_tool_gateway_remembers_nothing(stack, sabotage
     assert set((await crashing(stack, "tool-gateway", "after", "effect")).violated) == {"effects_once", "reconciled"}
 
 
-async def test_p02_fails_when_nothing_keeps_an_answer_or_an_output(stack, sabotage):
+async def test_p02_fails_when_nothing_keeps_an_answer_or_a_result(stack, sabotage):
     sabotage.rewrite("model_gateway.apply_writes", "response = w.response", "response = NULL")
-    sabotage.alter("INSERT", "runtime.events", "new.body := NULL", "position('run.succeeded' IN new.envelope) > 0")
+    sabotage.alter("INSERT", "runtime.events", "new.body := NULL", "position('tool.completed' IN new.envelope) > 0")
 
-    result = await crashing(stack, "runtime", "before", "decision")
+    result = await crashing(stack, "runtime", "before", "decision", "end")
 
     assert {"steps_survive", "all_succeed"} <= set(result.violated), result.error
 
@@ -144,10 +145,9 @@ async def test_chaos_fails_when_writes_are_doubted_without_cause_and_events_are_
 
 
 async def test_p09_fails_when_keys_are_shared_memories_swapped_and_limits_ignored(stack, sabotage):
-    sabotage.admin.execute(
-        "CREATE UNIQUE INDEX shared ON control.runs (idempotency_key) WHERE idempotency_key = 'turn 1'"
-    )
-    sabotage.repairs.append("DROP INDEX control.shared")
+    taken = "EXISTS (SELECT FROM runs WHERE idempotency_key = new.idempotency_key)"
+    refuse = f"IF {taken} THEN RAISE data_exception; END IF"
+    sabotage.alter("INSERT", "control.runs", refuse, "new.idempotency_key = 'turn 1'")
     sabotage.rewrite("runtime.claim_runs", "busy + place <= quota", "true")
     sabotage.rewrite(
         "model_gateway.commit_writes",
