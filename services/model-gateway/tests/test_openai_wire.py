@@ -171,3 +171,11 @@ def test_a_response_is_bounded_even_if_it_never_ends_a_line():
         decoder.feed(chunk)
     with pytest.raises(TooLarge):
         decoder.feed(chunk)
+
+
+def test_the_calls_in_one_answer_are_bounded():
+    decoder = Decoder()
+    for index in range(openai_wire.MAX_TOOL_CALLS):
+        decoder.feed(call(index, name="look"))
+    with pytest.raises(TooLarge):
+        decoder.feed(call(openai_wire.MAX_TOOL_CALLS, name="look"))

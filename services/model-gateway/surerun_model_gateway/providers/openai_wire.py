@@ -10,6 +10,8 @@ from surerun_model_gateway.providers.sse import Events, dump_json, parse_json, w
 MAX_RESPONSE_BYTES = 64 << 20
 """Room for 200,000 tokens that arrive one to an event."""
 MAX_MESSAGE_BYTES = 4 << 20
+MAX_TOOL_CALLS = 1024
+"""The runtime answers every call of a turn, on the event loop that all runs share."""
 
 _FINISH = {"length": "length", "max_tokens": "length", "model_length": "length", "content_filter": "refusal"}
 SHAPE_ERRORS = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
@@ -241,6 +243,8 @@ class Decoder:
 
         call = self._call_at.get((index, call_id)) or self._call_at.get(index)
         if call is None or not streamed or _starts_another(call, call_id, name, arguments):
+            if len(self._calls) == MAX_TOOL_CALLS:
+                raise TooLarge
             call = ToolCall(call_id)
             self._calls.append(call)
         self._call_at[index] = call
