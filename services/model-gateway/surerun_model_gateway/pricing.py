@@ -12,8 +12,9 @@ FREE = Decimal(0)
 DEFAULT_OUTPUT_TOKENS = 4096
 FEWEST_OUTPUT_TOKENS = 256
 IMAGE_TOKENS = 50_000
-"""Above the dearest known case, a large image for gpt-4o-mini."""
+"""Above the dearest known case, eight tiles for gpt-4o-mini: 2,833 + 8 * 5,667 = 48,169."""
 
+_SHORTEST_CACHED_PROMPT = 1024
 _TEMPLATE_TOKENS = 256
 _ANTHROPIC_TEMPLATE_TOKENS = 1024  # it adds a system prompt of its own to a request with tools
 
@@ -70,7 +71,8 @@ def quote(target: Target, demand: Demand) -> Quote:
     rate = max(rates.input, rates.cached)
     if demand.writes_cache or "cache_control" in spec.parameters:
         rate = max(rate, rates.cache_write, rates.cache_write_1h)
-    elif price.cache_write_per_million is not None:  # some providers write to their cache unasked
+    elif price.cache_write_per_million is not None or tokens > _SHORTEST_CACHED_PROMPT:
+        # Some providers write to their cache unasked, and `cost` charges for that with or without a given price.
         rate = max(rate, rates.cache_write)
     return Quote(rate * tokens, rates.output * max(demand.choices, 1), limit)
 

@@ -147,11 +147,11 @@ async def test_a_price_change_does_not_reprice_a_call_in_flight(gateway):
         ({"output_limit": None}, {}, 300 + 4096),
         ({"output_limit": None}, {"max_output_tokens": 9000}, 9300),
         ({}, {"max_output_tokens": 50}, 350),
-        ({"images": 2}, {}, 400 + 2 * IMAGE_TOKENS),
-        ({"opaque": "a file"}, {"context_tokens": 8000}, 8100),
+        ({"images": 2}, {}, 100 + (300 + 2 * IMAGE_TOKENS) * 1.25),
+        ({"opaque": "a file"}, {"context_tokens": 8000}, 10_100),
         ({"writes_cache": True}, {}, 700),
         ({}, {"price": price(cache_write=3)}, 1000),
-        ({}, {"parameters": {"stop": "x" * 974}}, 1400),
+        ({}, {"parameters": {"stop": "x" * 974}}, 1725),
     ],
 )
 async def test_the_reservation_covers_all_that_can_be_billed(gateway, demand, fields, worst):
