@@ -24,6 +24,8 @@ from surerun_runtime.state import Reason, RunKey, RunState, Step
 
 _MOST_EARLIER_TURNS = 1000
 _TURNS_AT_ONCE = 20
+_MOST_TOKENS_SHOWN = 2**32 - 1
+"""All that the public `Usage` holds. A larger total would fail every list that the run is in."""
 _ERASED = Reason(
     "erased",
     "The content of this run, or of a run that it was forked from, has been erased, so it cannot go on."
@@ -235,8 +237,8 @@ def _payload(fact: Fact, state: RunState, epoch: int) -> dict[str, Any]:
         "status": state.status,
         "epoch": epoch,
         "next_step": state.next_step,
-        "total_input_tokens": state.input_tokens,
-        "total_output_tokens": state.output_tokens,
+        "total_input_tokens": min(state.input_tokens, _MOST_TOKENS_SHOWN),
+        "total_output_tokens": min(state.output_tokens, _MOST_TOKENS_SHOWN),
         "total_cost_usd": format_money(state.cost),
         "cost_usd": format_money(fact.cost),
         "total_pending_usd": format_money(state.pending) if state.pending else "0",

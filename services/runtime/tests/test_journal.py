@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from decimal import Decimal
 from unittest.mock import AsyncMock
 
@@ -252,6 +253,14 @@ async def test_an_erased_run_fails_once_with_its_usage_and_its_thread_goes_on(re
     assert (view.status, view.error.code, view.usage.cost_usd) == (RUN_STATUS_FAILED, "erased", "0.25")
     assert world.gateways.fence.await_args.args[0].epoch == 2
     assert [name async for name, _ in runs._claim()] == (["r2"] if run == "r1" else [])
+
+
+async def test_a_run_can_be_shown_however_many_tokens_its_provider_reports(replica):
+    runs = InSql(await replica())
+    await (await runs.started()).commit(*[replace(ANSWER, input_tokens=2**31 - 1, output_tokens=2**31 - 1)] * 3, END)
+    snapshot = await runs.store.snapshot(runs.key("a"))
+    usage = run_view(snapshot.last, snapshot.admitted_at).usage
+    assert (usage.input_tokens, usage.output_tokens, usage.cost_usd) == (2**32 - 1, 2**32 - 1, "0.75")
 
 
 async def test_replicas_that_end_and_park_the_turns_of_one_thread_together_do_not_deadlock(replica):
