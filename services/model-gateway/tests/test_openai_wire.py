@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from surerun_model_gateway.providers import openai_wire
 from surerun_model_gateway.providers.abstract import Tokens
+from surerun_model_gateway.providers.anthropic_wire import MessagesDecoder
 from surerun_model_gateway.providers.openai_wire import Cut, Decoder, Malformed, Reported, TooLarge
 
 DONE = b"data: [DONE]\n\n"
@@ -179,3 +180,11 @@ def test_the_calls_in_one_answer_are_bounded():
         decoder.feed(call(index, name="look"))
     with pytest.raises(TooLarge):
         decoder.feed(call(openai_wire.MAX_TOOL_CALLS, name="look"))
+
+
+def test_each_of_many_thinking_blocks_knows_how_much_text_came_before_it():
+    pair = [{"type": "text", "text": "ab"}, {"type": "thinking", "thinking": ""}]
+    decoder = MessagesDecoder()
+    decoder.feed(json.dumps({"type": "message", "content": pair * 50_000}).encode())
+    blocks = json.loads(decoder.finish().message)["thinking_blocks"]
+    assert [block["after"][0] for block in blocks] == list(range(2, 100_001, 2))

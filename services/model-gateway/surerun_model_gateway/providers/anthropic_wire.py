@@ -26,6 +26,7 @@ class MessagesDecoder(Decoder):
         self._thoughts: list[dict[str, Any]] = []
         self._usage: dict[str, Any] = {}
         self._stop_reason = ""
+        self._pieces_counted = self._characters = 0
 
     def reasoning(self) -> dict[str, Any]:
         return {"thinking_blocks": list(self._thoughts)} if self._thoughts else {}
@@ -67,7 +68,9 @@ class MessagesDecoder(Decoder):
                 call = {"index": index, "id": block["id"], "function": {"name": block["name"]}}
                 self._take_call(call, streamed=False)
             case "thinking" | "redacted_thinking":
-                block["after"] = [sum(map(len, self._text)), len(self._calls)]
+                self._characters += sum(map(len, self._text[self._pieces_counted :]))
+                self._pieces_counted = len(self._text)
+                block["after"] = [self._characters, len(self._calls)]
                 self._think(as_text(block.get("thinking", "")))
             case _:
                 self._spoke = True
