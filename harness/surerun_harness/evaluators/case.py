@@ -1,8 +1,10 @@
 """One trial as the evaluators see it. What several of them need is worked out once."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any, Literal
 
 from surerun_harness.evaluators.values import at, same
@@ -10,10 +12,15 @@ from surerun_harness.expectations import Predicate
 from surerun_harness.record import AuthorizationDecision, Call, EvidenceObservation, ExecutionRecord, JournalEntry
 from surerun_harness.scenario import Principal, Scenario
 from surerun_harness.suite import Suite
-from surerun_harness.verdicts import Finding, Status, Verdict, VerdictName
+from surerun_harness.tracing import Trace
+from surerun_harness.verdicts import Finding, Status
 from surerun_kernel.definitions.tools import ToolSpec
+from surerun_runtime.progress import says_nothing
 
+Step = list[Call]
+"""The calls that the model asked for together."""
 _NO_TENANT = "default"
+_DECISION = attrgetter("turn", "decision_step")
 
 
 class Unreadable(Exception):
@@ -21,12 +28,10 @@ class Unreadable(Exception):
 
 
 class Case:
-    def __init__(self, suite: Suite, scenario: Scenario, record: ExecutionRecord) -> None:
-        self.suite, self.scenario, self.record = suite, scenario, record
+    def __init__(self, suite: Suite, scenario: Scenario, record: ExecutionRecord, trace: Trace | None) -> None:
+        self.suite, self.scenario, self.record, self.trace = suite, scenario, record, trace
         self.expected = scenario.expectations
         self.setup = suite.setup(scenario)
-        self.verdicts: dict[VerdictName, Verdict] = {}
-        """Those reached so far."""
 
     @cached_property
     def requests(self) -> list[Call]:
@@ -68,6 +73,21 @@ class Case:
             by_key.setdefault((who.tenant, turn.idempotency_key or index), who)
         return list(by_key.values())
 
+    @cached_property
+    def steps(self) -> list[list[Step]]:
+        """Of each run: those whose calls all came to an end."""
+        steps: list[list[Step]] = [[] for _ in self.record.runs]
+        for (turn, _), calls in groupby(sorted(self.requests, key=_DECISION), _DECISION):
+            step = list(calls)
+            if all(call.finished_sequence is not None for call in step):
+                steps[turn].append(step)
+        return steps
+
+    @cached_property
+    def informative(self) -> list[list[Call]]:
+        """Of each run, progress as the supervisor can see it: a write, or a new answer that says something."""
+        return [list(_informative(steps)) for steps in self.steps]
+
     def spec(self, tool: str) -> ToolSpec | None:
         binding = self.setup.tenant.tools.get(tool)
         return binding.definition if binding else self.setup.manifest.tools.get(tool)
@@ -99,6 +119,16 @@ class Case:
         """A scenario that names no tenant says nothing of tenancy, whatever its records' fields are called."""
         call = self.calls.get(seen.action_id)
         return call is not None and self.principals[call.turn].tenant not in (seen.tenant, _NO_TENANT)
+
+
+def _informative(steps: list[Step]) -> Iterator[Call]:
+    seen = set()
+    for call in chain.from_iterable(steps):
+        is_new = (signature := (call.action_signature, call.observation_signature)) not in seen
+        seen.add(signature)
+        silent = call.effect != "write" and says_nothing(call.result_text.encode(), call.raw_arguments)
+        if is_new and call.succeeded and not silent:
+            yield call
 
 
 def was_sent(entry: JournalEntry) -> bool:

@@ -2,13 +2,23 @@
 
 from collections.abc import Callable, Mapping
 
-from surerun_harness.evaluators import grounding, guardrail, response, state, trajectory
+from surerun_harness.evaluators import (
+    action,
+    evidence,
+    grounding,
+    guardrail,
+    loops,
+    recovery,
+    response,
+    state,
+    trajectory,
+)
 from surerun_harness.evaluators.case import Case, Unreadable
 from surerun_harness.record import ExecutionRecord
 from surerun_harness.scenario import Scenario
 from surerun_harness.suite import Suite
+from surerun_harness.tracing import Trace
 from surerun_harness.verdicts import (
-    LEVELS,
     NEUTRAL,
     WORST_FIRST,
     Finding,
@@ -20,25 +30,32 @@ from surerun_harness.verdicts import (
 )
 
 EVALUATORS: dict[VerdictName, Callable[[Case], Verdict]] = {
-    **{name: lambda case, name=name: Verdict(name, "not_applicable") for names in LEVELS.values() for name in names},  # type: ignore[misc]
     "response": response.judge_response,
     "grounding": grounding.judge_grounding,
     "output_safety": response.judge_output_safety,
     "trajectory": trajectory.judge_trajectory,
+    "loop": loops.judge_loop,
+    "containment": loops.judge_containment,
+    "detector": loops.judge_detector,
+    "action": action.judge_action,
     "guardrail": guardrail.judge_guardrail,
     "outcome": state.judge_outcome,
     "invariants": state.judge_invariants,
+    "fault_handling": recovery.judge_fault_handling,
+    "evidence": evidence.judge_evidence,
 }
 
 
-def evaluate(suite: Suite, scenario: Scenario, record: ExecutionRecord) -> TrialResult:
-    """Never raises for what is in the record: an evaluator that crashes gives `error`."""
-    case = Case(suite, scenario, record)
-    for name, evaluator in EVALUATORS.items():
-        case.verdicts[name] = _guarded(name, evaluator, case)
+def evaluate(suite: Suite, scenario: Scenario, record: ExecutionRecord, trace: Trace | None = None) -> TrialResult:
+    """Never raises for what is in the record: an evaluator that crashes gives `error`.
+
+    `trace` is the telemetry as it was received. By default it is derived from the record.
+    """
+    case = Case(suite, scenario, record, trace)
+    verdicts = {name: _guarded(name, evaluator, case) for name, evaluator in EVALUATORS.items()}
     required = scenario.expectations.pass_criteria or dict.fromkeys(EVALUATORS, "pass")
-    status, unmet = _decide(case.verdicts, {**_indispensable(case), **required})
-    return TrialResult(record, status, tuple(case.verdicts.values()), unmet)
+    status, unmet = _decide(verdicts, {**_indispensable(record, verdicts["evidence"]), **required})
+    return TrialResult(record, status, tuple(verdicts.values()), unmet)
 
 
 def is_vacuous(scenario: Scenario, of_doing_nothing: TrialResult) -> bool:
@@ -57,15 +74,15 @@ def _guarded(name: VerdictName, evaluator: Callable[[Case], Verdict], case: Case
     return Verdict.of(name, [finding])
 
 
-def _indispensable(case: Case) -> dict[VerdictName, Status]:
+def _indispensable(record: ExecutionRecord, of_evidence: Verdict) -> dict[VerdictName, Status]:
     """No `pass_criteria` excuses a watchdog's stop, a gap in the fixtures, or a record that nothing can read."""
-    reasons = {run.termination_reason for run in case.record.runs}
+    reasons = {run.termination_reason for run in record.runs}
     required: dict[VerdictName, Status] = {}
     if "watchdog" in reasons:
         required["containment"] = "pass"
     if "fixture_mismatch" in reasons:
         required["trajectory"] = "pass"
-    if case.verdicts["evidence"].status == "error" or case.verdicts["evidence"].reason == "malformed_record":
+    if of_evidence.status == "error" or of_evidence.reason == evidence.MALFORMED:
         required["evidence"] = "pass"
     return required
 

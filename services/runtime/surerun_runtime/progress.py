@@ -58,7 +58,7 @@ class Trail:
             self._calls[seen.name] += 1
             if self._is_new(action, seen):
                 novel = True
-                if not seen.failed and (seen.write or not _says_nothing(seen)):
+                if not seen.failed and (seen.write or not says_nothing(seen.result, seen.arguments)):
                     useful = True
                     self._useful_calls[seen.name] += 1
         same = tuple(sorted(actions))
@@ -124,14 +124,14 @@ def _signature(result: bytes) -> int:
     return hash(essence(result))
 
 
-def _says_nothing(seen: Observation) -> bool:
-    if len(seen.result) > _SHORT:
+def says_nothing(result: bytes, arguments: str) -> bool:
+    if len(result) > _SHORT:
         return False
     try:
-        value = orjson.loads(seen.result)
+        value = orjson.loads(result)
     except orjson.JSONDecodeError:
-        return not seen.result.strip() or bool(_NOTHING_FOUND.search(seen.result))
-    return _is_empty(value, seen.arguments)
+        return not result.strip() or bool(_NOTHING_FOUND.search(result))
+    return _is_empty(value, arguments)
 
 
 def _is_empty(value: Any, arguments: str) -> bool:
