@@ -131,7 +131,10 @@ def _call(recorder: Recorder, id: str, notes: CallNotes, *, undone: bool) -> Cal
 
 
 def _attempt(notes: AttemptNotes, *, writes: bool) -> Attempt:
-    response, dispatched = notes.response or pb.InvokeResponse(), notes.truth is not None
+    response = notes.response or pb.InvokeResponse()
+    # A read that is one of its own `reads` reaches the backend before it is authorized, and may still be withheld.
+    withheld = not writes and (response.commit_status == pb.COMMIT_STATUS_NOT_STARTED or response.HasField("approval"))
+    dispatched = notes.truth is not None and not withheld
     status = _COMMIT_STATUSES.get(response.commit_status, "unknown" if dispatched else "not_started")
     if status == "committed" and notes.truth == "duplicate_suppressed":
         status = "duplicate_suppressed"
