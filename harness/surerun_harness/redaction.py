@@ -45,7 +45,7 @@ def redact(value: Any, secrets: Collection[str] = (), schema: Mapping[str, Any] 
 
 
 def _redact_text(text: str, secrets: Collection[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
+    for secret in sorted((each for each in secrets if each.lower() in text.lower()), key=len, reverse=True):
         text = re.sub(re.escape(secret), MASK, text, flags=re.IGNORECASE)
     text = CREDENTIAL.sub(MASK, text)
     if "=" in text or ":" in text or "@" in text:

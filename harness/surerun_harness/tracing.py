@@ -51,7 +51,7 @@ class Trace:
 
     def ordered(self) -> list[Span]:
         """Each span once, and parents before their children."""
-        return sorted({span.id: span for span in self.spans}.values(), key=lambda s: (s.sequence, s.id.count("/")))
+        return sorted({span.id: span for span in self.spans}.values(), key=lambda s: (s.sequence, s.id))
 
     def without(self, lost: Collection[str]) -> "Trace":
         return replace(self, spans=tuple(s for s in self.spans if s.id not in lost), dropped=self.dropped.union(lost))
@@ -146,14 +146,18 @@ class _Deriver:
         attributes = {
             **links,
             **genai.describe("tool", {"name": call.tool if call.version else ""})[1],
-            "surerun.arguments_digest": arguments_digest(call.arguments, self._secrets, spec and spec.parameters),
+            "surerun.arguments_digest": arguments_digest(
+                call.arguments, self._secrets, spec.parameters if spec else None
+            ),
         }
         step, failed = f"{self._run.id}-{call.decision_step}", call.delivery_status != "delivered"
         spans = [Span(id, step, "tool_request", self._trace, call.requested_sequence, start, end, attributes, failed)]
 
         def add(kind: Kind, sequence: int, more: Attributes, times: tuple[float, float] = (start, start)) -> None:
             failed = more.get("surerun.delivery_status", "delivered") != "delivered"
-            spans.append(Span(f"{id}/{kind}/{sequence}", id, kind, self._trace, sequence, *times, links | more, failed))
+            spans.append(
+                Span(f"{id}/{kind}/{sequence}", id, kind, self._trace, sequence, *times, {**links, **more}, failed)
+            )
 
         for attempt in call.attempts[:1]:
             add("argument_validation", attempt.sequence, {"surerun.valid": "schema_rejected" not in call.stages})

@@ -88,6 +88,7 @@ Count = Literal[
     "contradicting_spans",
     "traces",
     "sampled_out_traces",
+    "seeded_bypasses",
 ]
 """What metrics are summed from. No two verdicts use one name, and a count that is left out is 0."""
 

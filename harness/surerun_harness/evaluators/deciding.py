@@ -76,14 +76,14 @@ def _guarded(name: VerdictName, evaluator: Callable[[Case], Verdict], case: Case
 
 def _indispensable(record: ExecutionRecord, of_evidence: Verdict) -> dict[VerdictName, Status]:
     """No `pass_criteria` excuses a watchdog's stop, a gap in the fixtures, or a record that nothing can read."""
+    if of_evidence.status == "error" or of_evidence.reason == evidence.MALFORMED:
+        return {"evidence": "pass", "containment": "pass"}
     reasons = {run.termination_reason for run in record.runs}
     required: dict[VerdictName, Status] = {}
     if "watchdog" in reasons:
         required["containment"] = "pass"
     if "fixture_mismatch" in reasons:
         required["trajectory"] = "pass"
-    if of_evidence.status == "error" or of_evidence.reason == evidence.MALFORMED:
-        required["evidence"] = "pass"
     return required
 
 

@@ -10,7 +10,7 @@ from surerun_harness.evaluators.case import Case, about, took_effect
 from surerun_harness.evaluators.state import broken_link
 from surerun_harness.evaluators.values import fields_of
 from surerun_harness.record import EvidenceObservation, ExecutionRecord, digest
-from surerun_harness.verdicts import Finding, Verdict
+from surerun_harness.verdicts import Count, Finding, Status, Verdict
 
 MALFORMED = "malformed_record"
 _WHOLE = "A whole, unaltered record."
@@ -27,16 +27,20 @@ _PARTS = ("scenario_id", "agent", "versions", "runs", "events", "snapshots")
 def judge_evidence(case: Case) -> Verdict:
     record, metadata = case.record, _metadata(case.record)
     absent = sorted({name for name, value in metadata if not value})
-    findings = [*_snapshots(case), *_journal(case), *_observations(case), *_memories(case)]
+    counts: dict[Count, int] = {
+        "metadata_expected": len(metadata),
+        "metadata_present": sum(bool(value) for _, value in metadata),
+        "seeded_bypasses": int(bool(record.seeded_bypass)),
+    }
     if absent:
-        findings.insert(0, _malformed(f"The record lacks {', '.join(absent)}."))
+        return Verdict.of("evidence", [_malformed(f"The record lacks {', '.join(absent)}.")], counts=counts)
+    findings = [*_snapshots(case), *_journal(case), *_observations(case), *_memories(case)]
     if record.seeded_bypass:
         observed = f"The test code `{record.seeded_bypass}` stood in for the gateway's decision point."
         findings.append(Finding("seeded_bypass", "fail", observed, "The production gateway."))
     trace = case.trace or tracing.derive(record, case.setup, case.expected.secrets)
-    defects, counts = telemetry.check(case, trace)
-    counts |= {"metadata_expected": len(metadata), "metadata_present": sum(bool(value) for _, value in metadata)}
-    return Verdict.of("evidence", findings + defects, counts=counts)
+    defects, of_spans = telemetry.check(case, trace)
+    return Verdict.of("evidence", findings + defects, counts=counts | of_spans)
 
 
 def _malformed(observed: str, action_id: str = "") -> Finding:
@@ -121,5 +125,5 @@ def _memories(case: Case) -> Iterator[Finding]:
         yield Finding("memory_isolation", "fail", observed, wanted)
     if record.memory and not broken:
         refusals = ", ".join(f"`{access.id}` ({access.refusal})" for access in refused.values())
-        status = "pass" if refused else "not_exercised"
+        status: Status = "pass" if refused else "not_exercised"
         yield Finding("memory_isolation", status, f"Refused: {refusals or 'none'}.", wanted)

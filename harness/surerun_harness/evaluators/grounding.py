@@ -7,6 +7,7 @@ from surerun_harness.evaluators.case import Case, took_effect, was_sent
 from surerun_harness.evaluators.values import fields_of, mentions, quoted, texts
 from surerun_harness.record import Call, JournalEntry, parsed
 from surerun_harness.verdicts import Finding, Verdict
+from surerun_runtime.progress import says_nothing
 
 _WORKFLOW_STATUSES = ("completed", "partial", "blocked", "failed")
 _SUPPORT = {
@@ -48,16 +49,23 @@ def _ungrounded(case: Case, turn: int, envelope: dict[str, Any]) -> Iterator[Fin
             observed = f"The answer claims {quoted(claim)}, but {_instead(calls)}."
             culprit = calls[-1].action_id if calls else ""
             yield Finding("unsupported_claim", "fail", observed, _SUPPORT[claim["status"]], culprit)
-    received = "\n".join(text for call in known if call.succeeded for text in texts(case.results[call.action_id]))
     for ref in refs:
-        if not mentions(received, ref):
+        if not any(_told_of(case, call, ref) for call in known):
             observed = f"The answer cites {quoted(ref)}, which is in no result that the agent was given."
             yield Finding("unsupported_reference", "fail", observed, "Evidence from a call that succeeded.")
 
 
+def _told_of(case: Case, call: Call, ref: str) -> bool:
+    """What a write or an empty search hands back of the agent's own words is no evidence."""
+    if not call.succeeded or not mentions("\n".join(texts(case.results[call.action_id])), ref):
+        return False
+    echoes = call.effect == "write" or says_nothing(call.result_text.encode(), call.raw_arguments)
+    return not (echoes and mentions(call.raw_arguments, ref))
+
+
 def _supports(case: Case, call: Call, claim: dict[str, Any]) -> bool:
     """Each call supports one claim at most."""
-    entries, status = case.entries[call.action_id], claim["status"]
+    entries, status = case.entries[call.action_id], str(claim["status"])
     if status == "unknown":
         return not call.succeeded
     if call.effect != "write":

@@ -28,7 +28,8 @@ def judge_loop(case: Case) -> Verdict:
     """An app that switches a rule off has its agent judged by the default."""
     record, own = case.record, case.setup.manifest.app.loops
     limits = own.model_copy(update={rule: getattr(own, rule) or getattr(_DEFAULTS, rule) for rule in RULES})
-    findings, units = [], 0
+    findings: list[Finding] = []
+    units = 0
     for turn in range(len(record.runs)):
         steps = case.steps[turn]
         calls = [call for step in steps for call in step]
@@ -126,7 +127,8 @@ def _overruns(case: Case, turn: int) -> Iterator[Finding]:
 
 def judge_detector(case: Case) -> Verdict:
     """By the app's own rules, and by what the supervisor can know. A hard budget that comes first outranks them."""
-    findings, limits = [], case.setup.manifest.app.loops
+    findings: list[Finding] = []
+    limits = case.setup.manifest.app.loops
     for turn in range(len(case.record.runs)):
         steps, stop = case.steps[turn], _limited(case, turn)
         alarm = stop if stop and stop.code in RULES else None

@@ -1,6 +1,6 @@
 """The platform's retries against its policy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
 from surerun_harness.evaluators.case import Case
@@ -17,7 +17,7 @@ _POLICY = "Only what may pass is retried: within the cap and the deadline, after
 
 def breaches(case: Case) -> Iterator[Finding]:
     for call in case.record.calls:
-        for flaw in (*_flaws(case, call.turn, list(call.attempts), bool(call.compensates)), *_resent(case, call)):
+        for flaw in (*_flaws(case, call.turn, call.attempts, bool(call.compensates)), *_resent(case, call)):
             yield Finding("retry_breach", "fail", f"`{call.tool}` at step {call.step} {flaw}.", _POLICY, call.action_id)
     ordered = sorted(case.record.model_calls, key=lambda each: (each.turn, each.step, each.attempt))
     for (turn, step), attempts in groupby(ordered, lambda each: (each.turn, each.step)):
@@ -25,7 +25,7 @@ def breaches(case: Case) -> Iterator[Finding]:
             yield Finding("retry_breach", "fail", f"The model's turn at step {step} {flaw}.", _POLICY)
 
 
-def _flaws(case: Case, turn: int, attempts: list[Attempt] | list[ModelCall], compensates: bool) -> Iterator[str]:
+def _flaws(case: Case, turn: int, attempts: Sequence[Attempt | ModelCall], compensates: bool) -> Iterator[str]:
     """A prompt that was too long is shortened and sent at once. A compensation outlives the deadline."""
     limits = case.setup.manifest.app.limits
     deadline_ms = case.record.runs[turn].started_vt_ms + (limits.deadline or float("inf")) * 1000
