@@ -41,8 +41,16 @@ async def test_another_tenant_sees_and_touches_nothing_through_any_method(cluste
     model, ticket = backends.model(name="private-model"), backends.tool("private-tool")
     await client.apply(definitions(model, ticket, app(model, ticket, name="private"), budget("99", name="private")))
     await client.run("private", "first", idempotency_key="shared")
+    memory = await client.add_memory("private", tenant_wide=True)
+    gated, lost = backends.tool("private-gated", approval="required"), backends.tool("private-lost")
+    lost.fail(500)
+    asking = backends.model([call("private-gated"), call("private-lost")], "Done.", name="private-asking")
+    await tenant.deploy(asking, gated, lost, name="private-waits")
+    waiting = await client.run("private-waits", "x")
+    [approval], [effect] = [a async for a in client.approvals()], [e async for e in client.effects()]
     hold = model.hold()
-    run, key, [release] = await client.submit("private", "x"), await client.create_key("ana"), await client.releases()
+    run, key = await client.submit("private", "x"), await client.create_key("ana")
+    [release] = await client.releases("private")
     before = await client.definitions(), await client.releases(), await client.keys()
     borrowing = {"kind": "App", "name": "mine", "model": "private-model", "tools": ["private-tool"]}
     attempts = {
@@ -68,14 +76,40 @@ async def test_another_tenant_sees_and_touches_nothing_through_any_method(cluste
         "ListReleases": ("GET", "/v1/releases", None, 200),
         "ListKeys": ("GET", "/v1/keys", None, 200),
         "GetUsage": ("GET", "/v1/usage", None, 200),
+        "GetUsageReport": ("GET", f"/v1/usage/report?tenant={tenant.name}", None, 404),
+        "ListPendingCharges": ("GET", f"/v1/usage/pending?tenant={tenant.name}", None, 404),
+        "ReconcileCharges": (
+            "POST",
+            "/v1/usage/reconcile",
+            {"tenant": tenant.name, "ids": ["x"], "in_full": True},
+            404,
+        ),
+        "SetOperatorBudget": ("PUT", f"/v1/tenants/{tenant.name}/budgets/day", {"limit_usd": "0"}, 403),
+        "AddMemory": ("POST", "/v1/memories", {"content": "Mine.", "tenant_wide": True}, 201),
+        "ReviseMemory": ("PUT", f"/v1/memories/{memory.id}", {"content": "Mine."}, 404),
+        "ForgetMemory": ("DELETE", f"/v1/memories/{memory.id}", None, 404),
+        "ListMemories": ("GET", "/v1/memories", None, 200),
+        "GetApproval": ("GET", f"/v1/approvals/{approval.id}", None, 404),
+        "Approve": ("POST", f"/v1/approvals/{approval.id}/approve", {}, 404),
+        "Deny": ("POST", f"/v1/approvals/{approval.id}/deny", {}, 404),
+        "ListApprovals": ("GET", "/v1/approvals", None, 200),
+        "ResolveEffect": ("POST", f"/v1/effects/{effect.id}/resolve", {"resolution": "retry"}, 404),
+        "ListEffects": ("GET", "/v1/effects", None, 200),
+        "ListDenials": ("GET", "/v1/denials", None, 200),
+        "ListSchedules": ("GET", "/v1/schedules", None, 200),
+        "ListNotifications": ("GET", "/v1/notifications", None, 200),
+        "ListAuditEntries": ("GET", "/v1/audit", None, 200),
+        "SignHead": ("POST", "/v1/audit/heads", {}, 201),
+        "VerifyAudit": ("POST", "/v1/audit/verify", {}, 200),
+        "DiscoverTools": ("POST", "/v1/tools/discover", {"mcp": {"command": "private"}}, 400),
     }
     assert set(attempts) == public_methods(cluster), "every public method needs an attempt here"
 
     for name, (method, path, body, status) in attempts.items():
         async with stranger.http.request(method, path, json=body) as response:
             assert response.status == status, name
-            shown = await response.text() if status == 200 else ""
-            assert not any(secret in shown for secret in ("private", run.id, key.id, release.id)), name
+            shown = await response.text() if status < 300 else ""
+            assert not any(secret in shown for secret in ("private", run.id, waiting.id, key.id, release.id)), name
     await assert_hidden(stranger.client, run.id)
 
     usage = await stranger.client.usage()
@@ -84,6 +118,8 @@ async def test_another_tenant_sees_and_touches_nothing_through_any_method(cluste
     assert (await stranger.client.run("private", "first", idempotency_key="shared")).output == "Theirs."
     hold.release()
     assert (await client.wait(run.id)).output == "Done."
+    assert (await client.get(waiting.id), gated.requests, len(lost.requests)) == (waiting, [], 1)
+    assert [kept.content async for kept in client.memories()] == ["private"]
     assert (await client.definitions(), await client.releases(), await client.keys()) == before
 
 

@@ -48,9 +48,9 @@ async def test_services_started_by_hand_serve_a_run_and_stop_cleanly(cluster, te
     ticket = backends.tool("ticket")
     await tenant.deploy(backends.model(call("ticket"), "Done."), ticket)
     with ExitStack() as holders:
-        addresses = {name: holders.enter_context(held_address()) for name in (*SERVICES, "http")}
+        addresses = {name: holders.enter_context(held_address()) for name in SERVICES}
     wiring = {f"SURERUN_{name.upper().replace('-', '_')}_ADDRESS": addresses[name] for name in SERVICES}
-    wiring["SURERUN_HTTP_LISTEN"] = addresses["http"]
+    wiring["SURERUN_HTTP_LISTEN"] = "127.0.0.1:0"
 
     with ExitStack() as stack:
         started = [

@@ -40,8 +40,8 @@ class Control:
             raise NotFound("No such release.")
         return GetManifestResponse(manifest=MANIFEST.encode())
 
-    async def get_keys(self, request):
-        raise NotFound("No such tenant.")
+    def __getattr__(self, method):
+        """The service's other methods, which no test calls."""
 
     async def _hear(self, request):
         self.asked.append(request)

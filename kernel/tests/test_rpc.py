@@ -63,6 +63,9 @@ class Echo:
             raise error
         return usage_pb2.GetUsageResponse(spent_usd=caller.tenant)
 
+    def __getattr__(self, method):
+        """The services' other methods, which no test calls."""
+
 
 async def authenticate(key):
     if key != "good key":

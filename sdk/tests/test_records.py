@@ -46,7 +46,8 @@ def test_a_misspelt_field_is_an_error():
 
 def test_both_clients_have_the_same_methods():
     def methods(client):
-        return {name: inspect.signature(f).parameters for name, f in vars(client).items() if not name.startswith("_")}
+        public = ((name, f) for name, f in inspect.getmembers(client) if not name.startswith("_"))
+        return {name: inspect.signature(f).parameters for name, f in public}
 
     assert methods(Client) == methods(AsyncClient)
     assert inspect.signature(Client) == inspect.signature(AsyncClient)

@@ -19,7 +19,7 @@ from surerun_kernel.identity import trace_id
 from surerun_kernel.telemetry import configure
 
 BEGINNING = 1_800_000_000_000_000
-USAGE = {"input_tokens": 10, "output_tokens": 4, "cost_usd": "0.25"}
+USAGE = {"input_tokens": 10, "output_tokens": 4, "cost_usd": "0.25", "pending_usd": "0"}
 CALLS = [{"step": 2, "name": "look", "arguments": '{"q": 1}'}, {"step": 3, "name": "nope", "arguments": "{oops"}]
 LIMITED = {"code": "rate_limited", "message": "Private."}
 
@@ -75,6 +75,7 @@ def envelopes(run="run_1"):
             "total_input_tokens": 20,
             "total_output_tokens": 8,
             "total_cost_usd": "0.5",
+            "total_pending_usd": "0",
             "step": event.step,
             "attempt": event.attempt,
             "name": event.name,
