@@ -1,10 +1,11 @@
-"""A file that holds one mapping, such as a profile, as a validated shape. Its problems come with their lines."""
+"""Documents of one mapping: a profile is read with a line for each problem, and a report is written as JSON."""
 
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import orjson
 from pydantic import BaseModel
 
 from surerun import errors, sources
@@ -41,3 +42,13 @@ def parse(text: str, filename: str, shape: type[Shape], check: Callable[[Shape],
     problems.raise_any()
     assert value
     return value
+
+
+def plain(report: object) -> dict[str, Any]:
+    """Of a dataclass. An infinite number becomes null."""
+    fields: dict[str, Any] = orjson.loads(orjson.dumps(report, default=_part))
+    return fields
+
+
+def _part(value: Any) -> Any:
+    return value.model_dump(mode="json") if isinstance(value, BaseModel) else list(value)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import orjson
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from surerun_harness import documents
 from surerun_harness.gate import Check, Decision, Evidence, Profile, decide, default_profile, load_profile, run_checks
@@ -102,8 +102,7 @@ class Scorecard:
 
     def to_json(self) -> dict[str, Any]:
         """An unbounded end of an interval is null."""
-        plain: dict[str, Any] = orjson.loads(orjson.dumps(self, default=_plain))
-        return plain
+        return documents.plain(self)
 
 
 def profile_of(suite: Suite, path: Path | None = None) -> Profile | None:
@@ -294,7 +293,3 @@ def _scored(id: str, slices: frozenset[str], samples: list[Sample], quarantined:
 
 def _hash(profile: Profile) -> str:
     return digest(profile.model_dump_json(exclude_defaults=True, exclude={"baseline"}).encode())[:16]
-
-
-def _plain(value: Any) -> Any:
-    return value.model_dump(mode="json") if isinstance(value, BaseModel) else list(value)
