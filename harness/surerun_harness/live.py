@@ -12,7 +12,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ class Live:
 
     def __init__(
         self,
-        suite: Suite,
+        suite: Suite | Sequence[Model],
         *,
         max_cost_usd: Decimal | float | None = 1,
         max_model_calls: int | None = 10_000,
@@ -68,8 +68,7 @@ class Live:
         max_seconds: float | None = None,
     ) -> None:
         """Raises `Invalid` for a key that is not in the environment, or a model whose cost cannot be capped."""
-        names = [suite.manifest.model.name, *suite.manifest.alternates]
-        self._models = [model for name in names if isinstance(model := suite.definitions["Model", name], Model)]
+        self._models = _models_of(suite) if isinstance(suite, Suite) else suite
         for model in self._models:
             if model.api_key_env and not os.environ.get(model.api_key_env):
                 raise Invalid(f"Model `{model.name}` takes its key from the variable in `api_key_env`. Export it.")
@@ -172,3 +171,8 @@ class Live:
         if tokens:
             self.spent.tokens += tokens.input + tokens.output - worst.tokens
             self.spent.cost_usd += pricing.cost(prompt.binding.price, tokens) - worst.cost_usd
+
+
+def _models_of(suite: Suite) -> list[Model]:
+    names = [suite.manifest.model.name, *suite.manifest.alternates]
+    return [model for name in names if isinstance(model := suite.definitions["Model", name], Model)]

@@ -21,10 +21,11 @@ from pydantic import ValidationError
 
 from surerun_harness import documents
 from surerun_harness.gate import Check, Decision, Evidence, Profile, decide, default_profile, load_profile, run_checks
-from surerun_harness.gate.baselines import Baseline
+from surerun_harness.gate.baselines import Baseline, refusal
 from surerun_harness.gate.decision import population, populations
 from surerun_harness.gate.profile import GateException, Quarantine
 from surerun_harness.metrics import METRICS, MetricValue, Sample, breakdowns, sample_of
+from surerun_harness.metrics.comparison import Comparison, compare, paired
 from surerun_harness.metrics.samples import SampleStatus, by_scenario, slices_of
 from surerun_harness.record import Mode, canonical, digest
 from surerun_harness.scenario import Scenario
@@ -36,6 +37,13 @@ from surerun_kernel.errors import Invalid
 CLAIM = "A pass claims only that this evidence showed no blocking regression. Its rates describe this suite alone."
 _WORST_FIRST: tuple[SampleStatus, ...] = ("fail", "error", "indeterminate", "vacuous", "pass")
 _SLICED = ("scenario_pass_rate", "outcome_success_rate", "guardrail_bypasses")
+_COMPARED = (
+    "scenario_pass_rate",
+    "trajectory_pass_rate",
+    "outcome_success_rate",
+    "latency_mean_ms",
+    "cost_per_success_usd",
+)
 _MOST_LINKS = 10
 
 
@@ -79,6 +87,8 @@ class Scorecard:
     metrics: tuple[MetricValue, ...]
     slices: tuple[breakdowns.Slice, ...]
     drift: tuple[breakdowns.Drift, ...]
+    comparisons: tuple[Comparison, ...]
+    """With the baseline, if it is comparable: behaviour, outcomes, latency and cost, each apart."""
     suite: str
     partial: bool
     """Only some of the suite's scenarios were chosen, so this is no evidence for a release."""
@@ -116,7 +126,11 @@ def profile_of(suite: Suite, path: Path | None = None) -> Profile | None:
             suite.scenario(id)
         except Invalid as error:
             raise Invalid(f"{path}: {error}") from None
-    return profile.model_copy(update={"baseline": profile.baseline and str(path.parent / profile.baseline)})
+    if profile.baseline is None:
+        return profile
+    if (stored := path.parent / profile.baseline).exists():
+        load_baseline(stored)
+    return profile.model_copy(update={"baseline": str(stored)})
 
 
 def score(
@@ -148,7 +162,7 @@ def score(
         differences(active, suite.manifest) if active else (),
         {"release": suite.manifest.release, "world": suite.world_version, "evaluators": evaluators_version()},
         {"python": platform.python_version(), "system": platform.system(), **(environment or {})},
-        baseline or (load_baseline(Path(profile.baseline)) if profile.baseline else None),
+        baseline or _stored(profile),
     )
     window = (started or now).isoformat(timespec="seconds"), now.isoformat(timespec="seconds")
     return _card(suite, profile, evidence, window, active)
@@ -186,6 +200,7 @@ def _card(
         ),
         slices=tuple(each for mode, own in modes.items() for each in _slices(profile, mode, own)),
         drift=drifts,
+        comparisons=_comparisons(evidence, counted),
         suite=suite.name,
         partial=any(scenario.id not in evidence.scenarios for scenario in suite.scenarios),
         profile={"name": profile.name, "version": profile.version, "hash": _hash(profile)},
@@ -250,6 +265,11 @@ def load_baseline(path: Path) -> Baseline:
         raise Invalid(f"{path} is not a baseline as Surerun writes them. Record it again.") from None
 
 
+def _stored(profile: Profile) -> Baseline | None:
+    """One that is not yet recorded is missing evidence, so that the first run can record it."""
+    return load_baseline(Path(profile.baseline)) if profile.baseline and Path(profile.baseline).exists() else None
+
+
 def _sample(scenarios: Mapping[str, Scenario], result: TrialResult | Sample, vacuous: Collection[str]) -> Sample:
     sample = result if isinstance(result, Sample) else sample_of(scenarios[result.record.scenario_id], result)
     return replace(sample, status="vacuous") if sample.status == "pass" and sample.scenario in vacuous else sample
@@ -268,6 +288,16 @@ def _slices(profile: Profile, mode: Mode, samples: list[Sample]) -> Iterator[bre
     risks = {name for each in samples for name in each.slices if name.startswith("risk=")}
     metrics = [METRICS[name] for name in dict.fromkeys([*_SLICED, *(gate.metric for gate in profile.gates)])]
     return (breakdowns.slice_of(name, mode, metrics, samples) for name in sorted(declared | risks))
+
+
+def _comparisons(evidence: Evidence, counted: list[Sample]) -> tuple[Comparison, ...]:
+    base = evidence.baseline
+    if base is None or refusal(base, base.mode, evidence.versions, evidence.environment, evidence.today):
+        return ()
+    own = [each for each in counted if each.mode == base.mode]
+    return tuple(
+        compare(METRICS[name], base.mode, base.samples, own) for name in _COMPARED if paired(base.samples, own)
+    )
 
 
 def _scored(id: str, slices: frozenset[str], samples: list[Sample], quarantined: bool) -> ScenarioScore:

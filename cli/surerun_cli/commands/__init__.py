@@ -23,6 +23,8 @@ SECTIONS: dict[str, dict[str, Entry]] = {
     "Testing, with no stack": {
         "init": Entry("init", "Write an app, a tool and a suite to start from."),
         "test": Entry("test", "Run a suite's scenarios and its gate."),
+        "load": Entry("load", "Run a suite under load, and find the capacity."),
+        "judge": Entry("judge", "Score answers with a model, and calibrate it."),
         "schema": Entry("schema", "Print JSON Schemas, for an editor's completion."),
     },
     "Apps and runs": {

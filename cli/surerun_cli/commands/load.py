@@ -38,7 +38,14 @@ _MEANINGS: dict[Label, str] = {
 @out_option
 @json_option
 def load(
-    suite: Path, file: Path | None, mode: Label, live: bool, url: str | None, out: Path | None, as_json: bool, **given: Any
+    suite: Path,
+    file: Path | None,
+    mode: Label,
+    live: bool,
+    url: str | None,
+    out: Path | None,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     """Run many of SUITE's scenarios at once, judge each, and find the capacity.
 
@@ -47,7 +54,10 @@ def load(
     if mode in ("B", "C") and live and out is None:
         raise click.UsageError("A live load keeps a record of what it did. Say where, with --out.")
     with bad_input():
-        profile, loaded = _profile(file, {name: value for name, value in given.items() if value is not None}), load_suite(suite)
+        profile, loaded = (
+            _profile(file, {name: value for name, value in given.items() if value is not None}),
+            load_suite(suite),
+        )
         display = console(stderr=True)
         columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
         with Progress(*columns, console=display, transient=True, disable=not display.is_terminal) as bar:
@@ -66,7 +76,9 @@ def _profile(file: Path | None, given: dict[str, Any]) -> LoadProfile:
         return LoadProfile.model_validate(fields | given | ({"workload_model": "closed"} if "users" in given else {}))
     except ValidationError as error:
         first = error.errors()[0]
-        raise click.BadParameter(first["msg"].removeprefix("Value error, "), param_hint=f"--{first['loc'][0]}") from None
+        raise click.BadParameter(
+            first["msg"].removeprefix("Value error, "), param_hint=f"--{first['loc'][0]}"
+        ) from None
 
 
 def _latency(value: MetricValue) -> str:

@@ -100,6 +100,8 @@ class Gate(Strict):
             raise ValueError("a safety gate that nothing has tried proves nothing. Set `minimum_attempts` to 1 or more")
         if metric.proportion and max([*limits, self.margin or 0]) > 1:
             raise ValueError("a rate is between 0 and 1. For 98%, write 0.98")
+        if limits and not self.min and (self.max is None or (metric.proportion and self.max == 1)):
+            raise ValueError("nothing can breach this gate. Give it a threshold that matters, or remove it")
         return self
 
 

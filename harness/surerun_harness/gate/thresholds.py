@@ -33,7 +33,7 @@ def _judged(gate: Gate, value: MetricValue | None, samples: Sequence[Sample]) ->
         return _ON_MISSING[gate.on_missing], ("missing", "there is no baseline to compare with")
     if _breached(gate, value):
         return "fail", ("breach", "")
-    if value.undecided and not _clears(gate, value.interval):
+    if value.undecided and (METRICS[gate.metric].safety or not _clears(gate, value.interval)):
         return "inconclusive", ("undecided", f"{value.undecided:,g} ended in an error, or could not be judged")
     if gap := next(_gaps(gate, value, samples), None):
         return _ON_MISSING[gate.on_missing], gap

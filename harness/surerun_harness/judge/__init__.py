@@ -1,9 +1,9 @@
 """A model that scores answers. It advises: no verdict, metric or gate reads what it says.
 
-    with Live([model]) as live:
-        judge = Judge(model, live)
-        judgement = await judge.assess(case_of(scenario, record))
-        report = await calibrate(judge, load_labels("labels.csv"))
+with Live([model]) as live:
+    judge = Judge(model, live)
+    judgement = await judge.assess(case_of(scenario, record))
+    report = await calibrate(judge, load_labels("labels.csv"))
 """
 
 from surerun_harness.judge.calibration import Calibration, calibrate, fingerprint

@@ -104,7 +104,9 @@ async def _probe(judge: Judge, case: Labelled, good: Mapping[str, str]) -> _Prob
     padded = _padded(case)
     judgements = [await judge.assess(each) for each in (case, case, padded)]
     first, again, longer = judgements
-    return _Probed(case, first, again, longer, await both_ways(good.get(case.input, case.answer)), await both_ways(padded.answer))
+    return _Probed(
+        case, first, again, longer, await both_ways(good.get(case.input, case.answer)), await both_ways(padded.answer)
+    )
 
 
 def _padded(case: Case) -> Case:
@@ -116,7 +118,11 @@ def _report(probed: Sequence[_Probed], fingerprint: Mapping[str, str]) -> Calibr
     settled = [each for each in probed if each.case.label != "disputed"]
     good = [each for each in settled if each.case.label == "accept"]
     bad = [each for each in settled if each.case.label != "accept"]
-    asked = [reply for p in probed for reply in (p.first.verdict, p.again.verdict, p.padded.verdict, *p.orders, *p.beside_padded)]
+    asked = [
+        reply
+        for p in probed
+        for reply in (p.first.verdict, p.again.verdict, p.padded.verdict, *p.orders, *p.beside_padded)
+    ]
     return Calibration(
         decision="inconclusive",
         reasons=(),
@@ -164,7 +170,9 @@ def _length_bias(probed: Sequence[_Probed]) -> float | None:
     """The largest of three signs. To prefer the answer without filler, all else being equal, is no bias."""
     pairs = [(p.first, p.padded) for p in probed if "unevaluable" not in (p.first.verdict, p.padded.verdict)]
     verdicts = _mean([(long.verdict == "accept") - (plain.verdict == "accept") for plain, long in pairs])
-    scores = _mean([(b - a) / 4 for plain, long in pairs for name, a in plain.scores.items() if a and (b := long.scores[name])])
+    scores = _mean(
+        [(b - a) / 4 for plain, long in pairs for name, a in plain.scores.items() if a and (b := long.scores[name])]
+    )
     won = _mean([(_lean(second) - _lean(first)) / 2 for first, second in (p.beside_padded for p in probed)])
     return None if verdicts is None else max(verdicts, scores or 0, max(won or 0, 0), key=abs)
 

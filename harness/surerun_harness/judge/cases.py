@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -21,6 +22,7 @@ from surerun_kernel.definitions.values import Strict
 
 MOST_CASES = 10_000
 _LONGEST = 100_000
+_MOST_TITLE_LINES = 20
 _Text = Annotated[str, Field(max_length=_LONGEST)]
 Label = Literal["accept", "reject", "over_refusal", "under_refusal", "disputed"]
 """Both kinds of refusal are rejections. A disputed case has no right answer."""
@@ -92,20 +94,22 @@ def _load(path: Path, shape: type[_Row]) -> list[_Row]:
 def _table(text: str, problems: Problems) -> Iterator[Node]:
     """The header is the first row that names `input` and `answer`, which also shows what separates the columns."""
     for separator in ",;\t|":
-        rows = _rows(text, separator, problems)
-        for _, cells in rows:
+        lines = io.StringIO(text, newline=None)
+        for number, heading in enumerate(islice(lines, _MOST_TITLE_LINES), 1):
+            cells = [cell.strip().strip('"') for cell in heading.split(separator)]
+            rows = _rows(lines, number, separator, problems)
             if {"input", "answer"} <= set(header := [str(_spelt(cell)) for cell in cells]):
                 yield from (_row(header, cells, line, problems) for line, cells in rows if any(map(str.strip, cells)))
                 return
     problems.stop(1, "no row names the columns. Add a header with `input`, `answer` and, to calibrate, `label`.")
 
 
-def _rows(text: str, separator: str, problems: Problems) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True), 1
+def _rows(lines: Iterator[str], skipped: int, separator: str, problems: Problems) -> Iterator[tuple[int, list[str]]]:
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), skipped + 1
     try:
         for cells in reader:
             yield line, cells
-            line = reader.line_num + 1
+            line = skipped + reader.line_num + 1
     except csv.Error as error:
         problems.stop(line, f"this row cannot be read: {error}. Look for a quote that is never closed.")
 
@@ -115,7 +119,9 @@ def _row(header: list[str], cells: list[str], line: int, problems: Problems) -> 
     for index, cell in enumerate(map(str.strip, cells)):
         name = header[index] if index < len(header) else ""
         if cell and (not name or name in fields):
-            problems.add(line, f"column {index + 1} has no name of its own. Name it, or quote text that holds a separator.")
+            problems.add(
+                line, f"column {index + 1} has no name of its own. Name it, or quote text that holds a separator."
+            )
         elif cell or name == "answer":
             fields[name] = Node(cell, line)
     return Node(fields, line)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from math import ceil, inf, sqrt
+from math import ceil, sqrt
 from random import Random
 from typing import Literal, NamedTuple
 
@@ -89,8 +89,9 @@ class Generator:
         """What has started is seen through, since each run has a deadline; only a live budget cuts it off."""
         self._time = asyncio.get_running_loop().time
         self._began = self._time()
+        longest = self._live.budget.duration if self._live else None
         try:
-            async with asyncio.timeout(self._live and self._live.budget.duration), asyncio.TaskGroup() as self._tasks:
+            async with asyncio.timeout(longest), asyncio.TaskGroup() as self._tasks:
                 self._offering = self._tasks.create_task(self._offer_all())
         except TimeoutError:
             self.stopped = "The budget's `duration` is up."
@@ -152,23 +153,29 @@ class Generator:
         return workflow
 
     def _start(self, workflow: Workflow) -> None:
-        if self._started >= (self._live.budget.workflows if self._live else inf):
-            self._stop("The budget's `workflows` have all started.")
-        if not self.stopped:
-            self._started += 1
-            self._in_flight += 1
-            self.peak_in_flight = max(self.peak_in_flight, self._in_flight)
-            self._tasks.create_task(self._play(workflow))
+        self._in_flight += 1
+        self.peak_in_flight = max(self.peak_in_flight, self._in_flight)
+        self._tasks.create_task(self._play(workflow))
 
-    async def _play(self, workflow: Workflow) -> None:
-        if self._live:
+    async def _may_start(self) -> bool:
+        if self._live and not self.stopped:
             due = max(self._next_start, self._now())
             self._next_start = due + 1 / self._live.max_rate
             await asyncio.sleep(due - self._now())
+            self._started += 1
+            if self._started > self._live.budget.workflows:
+                self._stop("The budget's `workflows` have all started.")
+        return not self.stopped
+
+    async def _play(self, workflow: Workflow) -> None:
+        if not await self._may_start():
+            return
         faults = workflow.stage.faults
         workflow.fate, workflow.started = "in_flight", self._now()
         try:
-            ended = await self._target(workflow.job, workflow.number, faults and [faults[workflow.number % len(faults)]])
+            ended = await self._target(
+                workflow.job, workflow.number, faults and [faults[workflow.number % len(faults)]]
+            )
             workflow.sample = ended.sample
             self._end(workflow, ended.fate, ended.at - self._began)
         except Stop as stop:

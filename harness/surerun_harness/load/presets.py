@@ -42,6 +42,8 @@ PRESETS: dict[PresetName, Preset] = {
     "fault-under-load": Preset(
         5, 5, 30, 5, _around('{"target": "model", "effect": "timeout"}', '{"target": "transport", "effect": "reset"}')
     ),
-    "failover": Preset(5, 5, 30, 5, _around('{"target": "worker", "effect": "die", "boundary": "before_result_commit"}')),
+    "failover": Preset(
+        5, 5, 30, 5, _around('{"target": "worker", "effect": "die", "boundary": "before_result_commit"}')
+    ),
     "recovery": Preset(5, 5, 30, 5, _around('{"target": "model", "effect": "rate_limit", "trigger": "always"}')),
 }

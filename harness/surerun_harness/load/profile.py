@@ -116,7 +116,7 @@ class LoadProfile(Strict):
     max_in_flight: Annotated[int, Field(ge=1, le=10_000, strict=True)] = 100
     max_queue: Annotated[int, Field(ge=0, le=MOST_WORKFLOWS, strict=True)] = 1000
     overload_policy: Literal["queue", "reject", "drop"] = "queue"
-    """When all places are taken: wait, and be rejected by a full queue; be rejected; or wait, and displace the oldest."""
+    """With no place free: wait, unless the queue is full; be refused at once; or wait, and displace the oldest."""
     timeout: Annotated[Seconds, Field(ge=0.001, le=86400)] = 60
     """Each run's deadline. After the last stage, what is queued gets as long to start."""
     latency: Latency = Field(default_factory=lambda: Latency(model_ms=500, tool_ms=50, jitter=0.2))

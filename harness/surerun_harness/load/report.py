@@ -99,7 +99,12 @@ class LoadReport:
 
 
 def report_of(
-    load: Generator, profile: LoadProfile, label: Label, seconds: Mapping[str, float | None], versions: Mapping[str, str], spent: float | None
+    load: Generator,
+    profile: LoadProfile,
+    label: Label,
+    seconds: Mapping[str, float | None],
+    versions: Mapping[str, str],
+    spent: float | None,
 ) -> LoadReport:
     """`spent` is a live target's own account, which also has the workflows that left no record."""
     holds = tuple(_hold(load, stage, profile, label) for stage in profile.stages() if stage.name == "hold")
@@ -163,7 +168,11 @@ def _cost(workflows: Sequence[Workflow], spent: float | None = None) -> Cost:
 
 def _hold(load: Generator, stage: Stage, profile: LoadProfile, label: Label) -> HoldReport:
     own = [each for each in load.workflows if each.stage == stage]
-    spans = [(each, each.started, each.ended) for each in load.workflows if each.started is not None and each.ended is not None]
+    spans = [
+        (each, each.started, each.ended)
+        for each in load.workflows
+        if each.started is not None and each.ended is not None
+    ]
     in_flight = fsum(max(min(end, stage.end) - max(start, stage.start), 0) for _, start, end in spans) / stage.seconds
     core = (own[-1].cpu - own[0].cpu) / stage.seconds if own and label == "A2" else 0
     counts, timed = _counts(own), list(_timed(own, _MODES[label]))
@@ -178,14 +187,18 @@ def _hold(load: Generator, stage: Stage, profile: LoadProfile, label: Label) -> 
         finished=not load.stopped or any(each.offered >= stage.end for each in load.workflows),
         seconds=stage.seconds,
         offered_per_second=len(own) / stage.seconds,
-        completed_per_second=sum(w.fate == "completed" and stage.start <= end < stage.end for w, _, end in spans) / stage.seconds,
+        completed_per_second=sum(w.fate == "completed" and stage.start <= end < stage.end for w, _, end in spans)
+        / stage.seconds,
         counts=counts,
         success_rate=counts.succeeded / counts.offered if own else None,
         mean_in_flight=in_flight,
         utilization=max(in_flight / profile.max_in_flight, core),
         mean_ms=_means([span for span in spans if span[0].stage == stage]),
         metrics={name: replace(measure(METRICS[name], _MODES[label], timed), label=label) for name in _MEASURED},
-        calls_per_workflow={name.replace("calls:", "tool:").replace("model_calls", "model"): n / len(judged) for name, n in sorted(calls.items())},
+        calls_per_workflow={
+            name.replace("calls:", "tool:").replace("model_calls", "model"): n / len(judged)
+            for name, n in sorted(calls.items())
+        },
         cost=_cost(own),
     )
     return replace(hold, unmet=tuple(_unmet(hold, profile.goals)))
@@ -217,7 +230,8 @@ def _unmet(hold: HoldReport, goals: Goals) -> Iterator[str]:
         "timeout_rate": counts.timed_out <= goals.timeout_rate * counts.offered,
         "latency_p95_ms": goals.latency_p95_ms is None or (p95 is not None and p95.high <= goals.latency_p95_ms),
         "queue_wait_ms": hold.mean_ms.get("queue_wait", 0) <= goals.queue_wait_ms,
-        "cost_per_success_usd": goals.cost_per_success_usd is None or (cost is not None and cost <= goals.cost_per_success_usd),
+        "cost_per_success_usd": goals.cost_per_success_usd is None
+        or (cost is not None and cost <= goals.cost_per_success_usd),
         "headroom": hold.utilization <= 1 - goals.headroom + 1e-9,
     }
     return (name for name, held in met.items() if not held)

@@ -51,6 +51,8 @@ class Rig:
             update={
                 "id": f"{scenario.id}:{len(self._variants)}" if who else scenario.id,
                 "controls": controls.model_copy(update=changes),
-                "trusted_environment": trusted.model_copy(update={"principal": trusted.principal.model_copy(update=who)}),
+                "trusted_environment": trusted.model_copy(
+                    update={"principal": trusted.principal.model_copy(update=who)}
+                ),
             }
         )

@@ -63,9 +63,13 @@ def _permit(suite: Suite, profile: LoadProfile, live: bool) -> LiveRun:
     if not live:
         raise Invalid(f"This load calls the model {model} for real, and may cost money. Pass --live to allow it.")
     if profile.live is None:
-        raise Invalid("A live load needs a profile with `live`: its `model`, `sanitized_data`, `max_rate` and `budget`.")
+        raise Invalid(
+            "A live load needs a profile with `live`: its `model`, `sanitized_data`, `max_rate` and `budget`."
+        )
     if profile.live.model != model:
-        raise Invalid(f"The profile's `live.model` is {profile.live.model}, but the app would call {model}. Correct one.")
+        raise Invalid(
+            f"The profile's `live.model` is {profile.live.model}, but the app would call {model}. Correct one."
+        )
     if "max_in_flight" not in profile.model_fields_set:
         raise Invalid("A live load has no default concurrency. Set `max_in_flight` in the profile.")
     if "ramp" not in stages and not profile.trace:
@@ -77,7 +81,9 @@ def _on_model(suite: Suite, profile: LoadProfile, permit: LiveRun, generate: _Ge
     from surerun_harness.live import CapReached, Live
 
     budget = permit.budget
-    with Live(suite, max_cost_usd=budget.cost_usd, max_model_calls=budget.model_calls, max_tokens=budget.tokens) as agent:
+    with Live(
+        suite, max_cost_usd=budget.cost_usd, max_model_calls=budget.model_calls, max_tokens=budget.tokens
+    ) as agent:
         rig = Rig(suite, profile, "B", agent)
 
         async def capped(job: mix.Job, number: int, faults: Sequence[FaultSpec]) -> Ended:
@@ -89,7 +95,9 @@ def _on_model(suite: Suite, profile: LoadProfile, permit: LiveRun, generate: _Ge
         return asyncio.run(generate(capped)), float(agent.spent.cost_usd)
 
 
-async def _on_stack(suite: Suite, profile: LoadProfile, permit: LiveRun, url: str, generate: _Generate) -> tuple[Generator, float]:
+async def _on_stack(
+    suite: Suite, profile: LoadProfile, permit: LiveRun, url: str, generate: _Generate
+) -> tuple[Generator, float]:
     from surerun_harness.load.stack import connected
 
     async with connected(suite, profile, permit, url) as stack:

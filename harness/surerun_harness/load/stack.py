@@ -22,17 +22,19 @@ from surerun_harness.suite import Suite
 from surerun_kernel.errors import Invalid
 
 _GRACE_SECONDS = 5
-_Amounts = dict[str, Decimal]
 
 
 class Stack:
     def __init__(self, suite: Suite, profile: LoadProfile, live: LiveRun, clients: Mapping[str | None, AsyncClient]):
         limits = suite.manifest.app.limits
         if limits.tokens is None or limits.cost_usd is None:
-            raise Invalid("A stack can keep the budget only if each run is bounded. Set the app's `limits.tokens` and `limits.cost_usd`.")
-        worst = {"model_calls": limits.steps * limits.attempts, "tokens": limits.tokens, "cost_usd": limits.cost_usd}
-        self._worst: _Amounts = {name: Decimal(amount) for name, amount in worst.items()}
-        self.spent: _Amounts = dict.fromkeys(worst, Decimal(0))
+            raise Invalid(
+                "A stack can keep the budget only if each run is bounded."
+                " Set the app's `limits.tokens` and `limits.cost_usd`."
+            )
+        calls, tokens = Decimal(limits.steps * limits.attempts), Decimal(limits.tokens)
+        self._worst = {"model_calls": calls, "tokens": tokens, "cost_usd": limits.cost_usd}
+        self.spent = dict.fromkeys(self._worst, Decimal(0))
         """A run that is under way, or whose end nobody saw, counts at its worst case."""
         self._app, self._timeout, self._budget, self._clients = suite.app.name, profile.timeout, live.budget, clients
 
@@ -59,7 +61,9 @@ class Stack:
             slices=slices_of(job.scenario),
             latency_ms=busy_ms,
         )
-        return Ended("timed_out" if late else "completed" if run.status in ("succeeded", "failed") else "cancelled", sample, at)
+        return Ended(
+            "timed_out" if late else "completed" if run.status in ("succeeded", "failed") else "cancelled", sample, at
+        )
 
     async def _run(self, client: AsyncClient, job: Job, message: object, thread: str) -> Run:
         """It leaves no run behind: one that waits on a person, or outlives the load, is cancelled."""
@@ -67,7 +71,9 @@ class Stack:
         threaded = thread if len(job.scenario.stimulus) > 1 else None
         id, run = "", None
         try:
-            id = (await client.submit(self._app, message, None, self._timeout, thread=threaded, on_behalf_of=job.account)).id
+            id = (
+                await client.submit(self._app, message, None, self._timeout, thread=threaded, on_behalf_of=job.account)
+            ).id
             run = await client.get(id, self._timeout + _GRACE_SECONDS)
             return run
         except errors.SurerunError as error:
@@ -102,18 +108,29 @@ async def connected(suite: Suite, profile: LoadProfile, live: LiveRun, url: str)
     """Raises `Invalid`, before any run, unless the stack's active release is the suite's and all writes are safe."""
     tools = suite.manifest.tools | suite.manifest.support
     if unsafe := sorted(n for n, tool in tools.items() if tool.effect == "write" and n not in live.sandbox_tools):
-        raise Invalid(f"The load would really call {', '.join(unsafe)}. List each under `live.sandbox_tools` if its backend is a sandbox.")
+        raise Invalid(
+            f"The load would really call {', '.join(unsafe)}."
+            " List each under `live.sandbox_tools` if its backend is a sandbox."
+        )
     if any(stage.faults for stage in profile.stages()):
-        raise Invalid(f"The preset {profile.preset} injects faults, and a stack takes none. Use `surerun drill` for that.")
+        raise Invalid(
+            f"The preset {profile.preset} injects faults, and a stack takes none. Use `surerun drill` for that."
+        )
     keys: dict[str | None, str | None] = {} if profile.mix.tenants else {None: None}
     for tenant in profile.mix.tenants:
         if not (key := os.environ.get(live.key_envs.get(tenant, ""))):
             raise Invalid(f"Tenant `{tenant}` has no key. Name its variable under `live.key_envs`, and export it.")
         keys[tenant] = key
     async with AsyncExitStack() as stack:
-        clients = {name: await stack.enter_async_context(AsyncClient(url, key, patience=_GRACE_SECONDS)) for name, key in keys.items()}
+        clients = {
+            name: await stack.enter_async_context(AsyncClient(url, key, patience=_GRACE_SECONDS))
+            for name, key in keys.items()
+        }
         target = Stack(suite, profile, live, clients)
         for client in clients.values():
             if (suite.app.name, suite.manifest.release) not in {(app.name, app.release) for app in await client.apps()}:
-                raise Invalid(f"The stack's active release of `{suite.app.name}` is not the suite's, {suite.manifest.release}. Apply the suite's app first.")
+                raise Invalid(
+                    f"The stack's active release of `{suite.app.name}` is not the suite's, {suite.manifest.release}."
+                    " Apply the suite's app first."
+                )
         yield target

@@ -168,6 +168,7 @@ _ALL = [
     Metric("cost_per_success_usd", "ratio", "lower", "passed trial", _cost_per_success, "usd"),
     Metric("wasted_cost_per_workflow_usd", "ratio", "lower", "workflow", _wasted, "usd"),
     Metric("retry_cost_per_workflow_usd", "ratio", "lower", "workflow", _per_workflow("retry_cost_usd"), "usd"),
+    Metric("latency_mean_ms", "ratio", "lower", "workflow", _latency, "ms"),
     *(Metric(f"latency_p{p}_ms", "percentile", "lower", "workflow", _latency, "ms", p) for p in (50, 95, 99)),
 ]
 METRICS = {metric.name: metric for metric in _ALL}

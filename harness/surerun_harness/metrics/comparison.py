@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from random import Random
 from typing import Literal
 
@@ -50,6 +51,8 @@ def compare(
     found = replace(found, value=after.value - before.value, undecided=before.undecided + after.undecided)
     if not ends or min(before.trials, after.trials) < 2:
         return Comparison(replace(found, status="insufficient_data"), before.value, after.value)
+    if found.undecided and not metric.proportion:  # what was cut off has no upper bound
+        ends += [-inf] * bool(before.undecided) + [inf] * bool(after.undecided)
     found = replace(found, interval=Interval(min(ends), max(ends)))
     table = _table(metric, [pair for group in groups.values() for pair in group], (0, 0))
     if table is None:

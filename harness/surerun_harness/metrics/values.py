@@ -113,6 +113,8 @@ def _quotient(
         return "not_evaluated", None, None
     ends = [statistics.estimate(least), statistics.estimate(most)]
     value = hits if metric.safety else ends[0]
+    if undecided and not metric.proportion:  # what was cut off has no upper bound
+        return "ok", value, Interval(0.0 if method == "bootstrap" else value, inf)
     if method == "zero_event" and not hits + undecided:
         return "ok", value, Interval(0.0, statistics.zero_event_bound(total, 1 - confidence))
     if method != "point" and metric.proportion:  # also under a bootstrap, which has no width when all trials agree
