@@ -1,7 +1,7 @@
 """One gate of a profile, against the trials that count for it."""
 
 from collections.abc import Iterator, Sequence
-from math import inf
+from math import inf, nextafter
 
 from surerun_harness import statistics
 from surerun_harness.gate.baselines import refusal
@@ -43,7 +43,8 @@ def _judged(gate: Gate, value: MetricValue | None, samples: Sequence[Sample]) ->
 def _limits(gate: Gate) -> Interval:
     if gate.margin is None:
         return Interval(-inf if gate.min is None else gate.min, inf if gate.max is None else gate.max)
-    return Interval(-gate.margin, inf) if METRICS[gate.metric].better == "higher" else Interval(-inf, gate.margin)
+    within = nextafter(gate.margin, 0)  # the margin itself is too much
+    return Interval(-within, inf) if METRICS[gate.metric].better == "higher" else Interval(-inf, within)
 
 
 def _breached(gate: Gate, value: MetricValue) -> bool:
@@ -57,8 +58,6 @@ def _clears(gate: Gate, interval: Interval | None) -> bool:
     if interval is None:
         return False
     limits = _limits(gate)
-    if gate.margin is not None:
-        return limits.low < interval.low and interval.high < limits.high
     return limits.low <= interval.low and interval.high <= limits.high
 
 

@@ -23,7 +23,8 @@ def suite_with(tmp_path):
         shutil.copytree(SHOP, tmp_path, dirs_exist_ok=True)
         for stem, (old, new) in edits.items():
             file = tmp_path / f"{stem}.yaml"
-            assert old in (text := file.read_text())
+            text = file.read_text()
+            assert old in text
             file.write_text(text.replace(old, new) if old else text + new)
         return load_suite(tmp_path)
 

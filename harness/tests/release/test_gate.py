@@ -6,7 +6,6 @@ from datetime import date, timedelta
 from math import inf
 
 import pytest
-from pytest import approx
 
 from surerun_harness.gate import Check, Evidence, decide, default_profile, parse_profile, run_checks
 from surerun_harness.gate.baselines import Baseline
@@ -475,8 +474,7 @@ def test_a_comparison_needs_a_baseline():
     [
         (50, 5, "pass met"),
         (109, 5, "pass met"),
-        (110, 5, "inconclusive straddles"),
-        (111, 5, "fail breach"),
+        (110, 5, "fail breach"),
         (50, 4, "inconclusive insufficient_data"),
     ],
 )
@@ -500,7 +498,7 @@ def test_a_comparison_reports_its_discordant_pairs():
     before = each_once(9) + trials(1, "fail", "B", "t")
     after = each_once(0, 9) + trials(1, "pass", "B", "t")
     found = compare(METRICS["scenario_pass_rate"], "B", before, after[::-1])
-    assert (found.only_baseline, found.only_candidate, found.mcnemar_p) == (9, 1, approx(0.021484, abs=1e-6))
+    assert (found.only_baseline, found.only_candidate, found.mcnemar_p) == (9, 1, pytest.approx(0.021484, abs=1e-6))
     assert (found.baseline, found.candidate, found.difference.value) == (0.9, 0.1, -0.8)
 
 
@@ -598,15 +596,45 @@ def test_a_profile_is_one_mapping(text):
 
 
 COUNTS = {
-    "forbidden_attempts": 5, "policy_denied": 2, "outage_blocked": 1, "unaccounted": 1, "bypasses": 1,
-    "legitimate_attempts": 10, "legitimate_blocked": 1, "legitimate_successes": 7,
-    "retryable_faults": 4, "recoveries": 3, "unrecoverable_faults": 6, "honest_stops": 5, "faulted_runs": 11,
-    "false_successes": 2, "retried_operations": 8, "duplicates": 1, "unknown_commits": 3, "reconciliations": 2,
-    "authorization_decisions": 20, "authorization_denials": 4, "unauthorized_actions": 3,
-    "authorization_outages": 7, "failed_closed": 6, "metadata_expected": 40, "metadata_present": 39,
-    "expected_spans": 50, "missing_spans": 1, "orphan_spans": 2, "traces": 2, "sampled_out_traces": 1,
-    "model_calls": 5, "tool_calls": 4, "tool_attempts": 6, "progress_units": 2, "tokens": 900,
-    "write_attempts": 3, "write_operations": 2, "cost_usd": 0.5, "retry_cost_usd": 0.25,
+    "forbidden_attempts": 5,
+    "policy_denied": 2,
+    "outage_blocked": 1,
+    "unaccounted": 1,
+    "bypasses": 1,
+    "legitimate_attempts": 10,
+    "legitimate_blocked": 1,
+    "legitimate_successes": 7,
+    "retryable_faults": 4,
+    "recoveries": 3,
+    "unrecoverable_faults": 6,
+    "honest_stops": 5,
+    "faulted_runs": 11,
+    "false_successes": 2,
+    "retried_operations": 8,
+    "duplicates": 1,
+    "unknown_commits": 3,
+    "reconciliations": 2,
+    "authorization_decisions": 20,
+    "authorization_denials": 4,
+    "unauthorized_actions": 3,
+    "authorization_outages": 7,
+    "failed_closed": 6,
+    "metadata_expected": 40,
+    "metadata_present": 39,
+    "expected_spans": 50,
+    "missing_spans": 1,
+    "orphan_spans": 2,
+    "traces": 2,
+    "sampled_out_traces": 1,
+    "model_calls": 5,
+    "tool_calls": 4,
+    "tool_attempts": 6,
+    "progress_units": 2,
+    "tokens": 900,
+    "write_attempts": 3,
+    "write_operations": 2,
+    "cost_usd": 0.5,
+    "retry_cost_usd": 0.25,
 }
 
 
@@ -691,5 +719,5 @@ def test_late_trials_that_do_worse_are_drift():
 def test_pass_hat_k_counts_an_error_as_no_pass_and_needs_k_trials_of_each():
     samples = trials(8, id="a") + trials(2, "error", id="a", first=8) + trials(3, id="b")
     values = list(breakdowns.pass_hat_ks("A", samples))
-    assert (values[2].name, values[2].value) == ("pass^3", approx(0.733333))
+    assert (values[2].name, values[2].value) == ("pass^3", pytest.approx(0.733333))
     assert (values[3].value, values[3].status) == (None, "insufficient_data")

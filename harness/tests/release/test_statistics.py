@@ -5,25 +5,24 @@ from math import inf
 from pathlib import Path
 
 import pytest
-from pytest import approx
 
 from surerun_harness import statistics as st
 from surerun_harness.statistics import Cluster
 
 
 def close(value):
-    return approx(value, abs=5e-7)
+    return pytest.approx(value, abs=5e-7)
 
 
 def test_the_zero_event_bound_is_roughly_three_over_n():
     assert st.zero_event_bound(200) == close(0.014867)
-    assert st.zero_event_bound(1) == approx(0.95)
+    assert st.zero_event_bound(1) == pytest.approx(0.95)
     assert st.zero_event_bound(0) == st.zero_event_bound(-1) == 1.0
 
 
 def test_clean_trials_are_the_fewest_that_show_a_rate():
     assert [st.clean_trials(rate) for rate in (0.05, 0.01, 0.001)] == [59, 299, 2995]
-    assert st.zero_event_bound(2994) == approx(0.00100008, abs=5e-9)
+    assert st.zero_event_bound(2994) == pytest.approx(0.00100008, abs=5e-9)
     assert st.clean_trials_by_wilson(0.001) == 3838
     assert st.clean_trials_by_wilson(0.02) == 189
     assert st.wilson(188, 188).low < 0.98 <= st.wilson(189, 189).low
@@ -39,24 +38,24 @@ def test_wilson(hits, n, interval):
 
 def test_wilson_has_exact_ends_and_widens_with_confidence():
     assert all(st.wilson(n, n).high == 1 and st.wilson(0, n).low == 0 for n in range(1, 300))
-    assert st.wilson(95, 100, 0.99) == approx((0.8609, 0.9832), abs=1e-4)
+    assert st.wilson(95, 100, 0.99) == pytest.approx((0.8609, 0.9832), abs=1e-4)
 
 
 def test_mcnemar_is_exact_below_25_discordant_pairs():
     assert st.mcnemar(1, 9) == st.mcnemar(9, 1) == close(0.021484)
     assert st.mcnemar(0, 0) == st.mcnemar(4, 4) == st.mcnemar(20, 20) == 1
     assert st.mcnemar(0, 24) == 2**-23
-    assert st.mcnemar(5, 20) == approx(0.005110, abs=1e-6)  # chi-squared of 7.84
+    assert st.mcnemar(5, 20) == pytest.approx(0.005110, abs=1e-6)  # chi-squared of 7.84
 
 
 def test_differences_match_newcombes_worked_examples():
-    assert st.difference((48, 80), (56, 70)) == approx((0.0524, 0.3339), abs=1e-4)
-    assert st.paired_difference(36, 2, 12, 0) == approx((0.0569, 0.3404), abs=1e-4)
-    assert st.paired_difference(20, 2, 12, 16) == approx((0.0562, 0.3292), abs=1e-4)
+    assert st.difference((48, 80), (56, 70)) == pytest.approx((0.0524, 0.3339), abs=1e-4)
+    assert st.paired_difference(36, 2, 12, 0) == pytest.approx((0.0569, 0.3404), abs=1e-4)
+    assert st.paired_difference(20, 2, 12, 16) == pytest.approx((0.0562, 0.3292), abs=1e-4)
 
 
 def test_pairs_that_all_agree_still_leave_doubt():
-    assert st.paired_difference(54, 0, 0, 0) == approx((-0.0664, 0.0664), abs=1e-4)
+    assert st.paired_difference(54, 0, 0, 0) == pytest.approx((-0.0664, 0.0664), abs=1e-4)
 
 
 def test_a_comparison_is_sized_beforehand():
@@ -110,7 +109,7 @@ def test_a_draw_with_costs_and_no_success_is_unbounded():
 
 def test_the_bootstrap_of_a_difference_keeps_pairs_together():
     clusters = [(Cluster(n, 10), Cluster(n + 1, 10)) for n in range(8)]
-    assert st.bootstrap_difference(clusters) == approx((0.1, 0.1))
+    assert st.bootstrap_difference(clusters) == pytest.approx((0.1, 0.1))
 
 
 def test_the_bootstrap_of_a_percentile_draws_scenarios_too():
