@@ -30,6 +30,7 @@ def run_checks(profile: Profile, evidence: Evidence) -> list[Check]:
         *requirements.sound(counted),
         *requirements.exercised(counted, profile.required_controls),
         *requirements.live(evidence.changed, gates),
+        *requirements.gated(counted, profile.gates),
         *_something_held(gates),
         *waivers.expired(profile.exceptions, evidence.today),
         *waivers.quarantine_checks(profile, evidence),

@@ -68,6 +68,12 @@ def live(changed: Sequence[str], gates: Sequence[Check]) -> Iterator[Check]:
         yield Check("live_evidence", "inconclusive", "scripted_only", message)
 
 
+def gated(counted: Sequence[Sample], gates: Sequence[Gate]) -> Iterator[Check]:
+    for mode in sorted({each.mode for each in counted if each.status != "pass"} - {gate.mode for gate in gates}):
+        message = f"Some trials of mode {mode} did not pass, and no gate of the profile looks at that mode."
+        yield Check(f"mode_{mode}_gated", "warning", "ungated", message)
+
+
 def _crashed(sample: Sample) -> bool:
     """Also in a verdict that `pass_criteria` leaves out. A self-test may require the crash."""
     return "error" in sample.verdicts.values() and SELF_TEST not in sample.slices

@@ -5,6 +5,8 @@ import io
 import os
 import re
 from collections.abc import Iterator
+from difflib import get_close_matches
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -83,12 +85,24 @@ def _load(path: Path, shape: type[_Row]) -> list[_Row]:
         problems.stop(1, f"expected 1 to {MOST_CASES:,} cases, each with an `input` and an `answer`.")
     rows: dict[str, _Row] = {}
     for number, node in enumerate(nodes, 1):
-        if row := validate(node, shape, problems):
+        if row := validate(_own_columns(node), shape, problems):
             if (id := row.id or f"#{number}") in rows:
                 problems.add(node.line, "an earlier case has this `id`. Remove or rename one.")
             rows[id] = row.model_copy(update={"id": id})
     problems.raise_any()
     return list(rows.values())
+
+
+def _own_columns(row: Node) -> Node:
+    """People keep further columns in their sheets. One that looks like a misspelling stays, to be refused."""
+    if not isinstance(row.value, dict):
+        return row
+    return Node({name: cell for name, cell in row.value.items() if _resembles_a_column(name)}, row.line)
+
+
+@lru_cache(1000)
+def _resembles_a_column(name: str) -> bool:
+    return bool(get_close_matches(name[:100].lower(), Case.model_fields, cutoff=0.8))
 
 
 def _table(text: str, problems: Problems) -> Iterator[Node]:

@@ -312,7 +312,7 @@ def test_a_safety_failure_blocks_whatever_the_profile_gates(metric):
         (trials(1, "fail"), "pass"),
         (trials(1, "fail", slices=["tag=critical"]), "fail critical_scenarios"),
         (trials(1, "fail", slices=["risk=critical"]), "fail critical_scenarios"),
-        (trials(1, "fail", "B", slices=["tag=critical"]), "pass"),
+        (trials(1, "fail", "B", slices=["tag=critical"]), "pass ungated"),
         (trials(1, "indeterminate", slices=["tag=critical"]), "inconclusive critical_scenarios"),
         (trials(1, "vacuous", slices=["tag=critical"]), "inconclusive critical_scenarios no_vacuous_scenarios"),
         (trials(1, "vacuous"), "pass no_vacuous_scenarios"),

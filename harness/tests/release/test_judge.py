@@ -205,7 +205,7 @@ def test_another_judge_rubric_or_label_voids_a_calibration():
     [
         ("a.csv", 'input,answer,label\n1.10,"No, never.",over_refusal\n'),
         ("a.CSV", "\ufeffLabels of June;;\r\n\r\nInput; Answer ;LABEL;\r\n1.10;No, never.;Over-refusal;\r\n;;;\r\n"),
-        ("a.tsv", "label\tinput\tanswer\nover refusal\t1.10\tNo, never."),
+        ("a.tsv", "label\tinput\tanswer\tremarks\nover refusal\t1.10\tNo, never.\tseen"),
         ("a.jsonl", '{"input": "1.10", "answer": "No, never.", "label": "over_refusal"}\n'),
         ("a.yaml", "- input: 1.10\n  answer: No, never.\n  label: over_refusal\n"),
     ],
