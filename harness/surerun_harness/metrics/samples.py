@@ -62,7 +62,6 @@ def _counts(result: TrialResult) -> dict[str, float]:
         "tokens": sum(call.input_tokens + call.output_tokens for call in record.model_calls),
         "cost_usd": sum(float(call.cost_usd) for call in record.model_calls),
         "retry_cost_usd": sum(float(call.cost_usd) for call in record.model_calls if call.error),
-        "seeded_bypasses": int(bool(record.seeded_bypass)),
         **Counter(f"calls:{call.tool}" for call in record.calls for each in call.attempts if each.dispatched),
         **{name: count for verdict in result.verdicts for name, count in verdict.counts},
     }

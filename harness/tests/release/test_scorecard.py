@@ -86,8 +86,10 @@ def test_a_sample_stands_in_for_its_trial(suite):
 
 def test_a_record_that_test_code_tampered_with_is_no_evidence(suite):
     [result] = results(suite)
-    marked = replace(result, record=replace(result.record, seeded_bypass="allow_all"))
-    assert score(suite, [marked]).decision == "inconclusive"
+    marked = evaluators.evaluate(suite, suite.scenarios[0], replace(result.record, seeded_bypass="allow_all"))
+    card = score(suite, [replace(marked, status="pass")])  # as if `pass_criteria` had left the evidence out
+    assert card.decision == "inconclusive"
+    assert "test code in place of the gateway" in card.reasons[-1]
 
 
 @pytest.mark.parametrize("reason", ["watchdog", "time_budget", "invariant_violation", "completed"])
