@@ -6,7 +6,16 @@ from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import jsonschema_rs
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, PlainSerializer
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    WithJsonSchema,
+)
 
 from surerun_kernel.json_schemas import compile_schema
 
@@ -84,7 +93,8 @@ EnvName = Annotated[
     ),
 ]
 Url = Annotated[str, Field(max_length=2000), AfterValidator(_check_url)]
-Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=LONGEST_SECONDS, strict=True)]
+_AS_WRITTEN = WithJsonSchema({"type": ["number", "string"], "examples": ["90s", "1h30m"]})
+Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=LONGEST_SECONDS, strict=True), _AS_WRITTEN]
 _NORMALIZED = AfterValidator(lambda amount: abs(amount).normalize())  # `0e-99999999` has no places, and a long form
 _AS_TEXT = PlainSerializer(format_money, when_used="json")
 Money = Annotated[Decimal, Field(ge=0, lt=10**9, decimal_places=9), _NORMALIZED, _AS_TEXT]
