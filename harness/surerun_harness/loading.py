@@ -245,7 +245,8 @@ def _read(path: Path) -> tuple[list[Node], Problems]:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    return sorted(file for file in path.rglob("*") if file.suffix in _SUFFIXES and not file.name.startswith("."))
+    found = (file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES)
+    return sorted(file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
 
 
 def _items(documents: list[Node]) -> list[Node]:

@@ -116,7 +116,7 @@ def _unmet(scenario: Scenario, result: TrialResult) -> Iterator[tuple[str, Findi
 def _incident(
     scenario: Scenario, record: ExecutionRecord, found: list[tuple[str, Finding]], replay: Replay, fault: str
 ) -> Incident:
-    """What went wrong first comes first, since the rest tends to follow from it."""
+    """What went wrong first comes first. If no finding names a step, a last call that failed is taken for it."""
     secrets = scenario.expectations.secrets
     steps = steps_of(record, secrets)
     places = {step.action_id: index for index, step in enumerate(steps) if step.action_id}
@@ -125,7 +125,8 @@ def _incident(
     for verdict, finding in found:
         expected, observed = (_cut(redact(text, secrets)) for text in (finding.expected, finding.observed))
         problems.setdefault(expected + observed, Problem(verdict, finding.code, expected, observed))
-    shown, at = around(steps, found[0][1].action_id)
+    unanswered = [call.action_id for call in record.calls[-1:] if not call.succeeded]
+    shown, at = around(steps, found[0][1].action_id or "".join(unanswered))
     return Incident(
         problems=list(problems.values())[:_MOST_PROBLEMS],
         more_problems=max(len(problems) - _MOST_PROBLEMS, 0),

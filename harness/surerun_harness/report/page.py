@@ -2,7 +2,9 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
@@ -35,14 +37,14 @@ def page(run: SuiteRun) -> bytes:
         _tag("title", f"{word}: {card.suite}"),
         style,
     )
-    about = f"{card.candidate['app']} · {card.candidate['release']} · {card.window[1]}"
+    about = f"{card.candidate['app']} · {card.candidate['release']} · {datetime.fromisoformat(card.window[1]):%Y-%m-%d %H:%M %Z}"
     top = _tag(
         "header",
         _tag("h1", _tag("span", word, kind=f"decision {TONES[word.lower()]}"), card.suite),
         _tag("p", tally(run)),
         _tag("p", about, kind="quiet"),
-        _tag("ul", *(_tag("li", each) for each in card.reasons), kind=TONES[word.lower()]),
-        _tag("ul", *(_tag("li", each) for each in card.warnings), kind="doubt"),
+        _tag("ul", *(_tag("li", _prose(each)) for each in card.reasons), kind=TONES[word.lower()]),
+        _tag("ul", *(_tag("li", _prose(each)) for each in card.warnings), kind="doubt"),
     )
     main = _tag("main", *_gate(card), *_scenarios(run), *_metrics(card), *_context(card))
     body = _tag("body", top, main, _tag("footer", card.claim, kind="quiet"), script)
@@ -62,6 +64,12 @@ def _tag(tag: str, /, *children: Child, kind: str = "", **attributes: str) -> El
         else:
             element.text = (element.text or "") + safe(child)
     return element
+
+
+def _prose(text: str) -> Element:
+    """Messages put names between backticks."""
+    parts = re.split(r"`([^`]+)`", text)
+    return _tag("span", *(_tag("code", part) if index % 2 else part for index, part in enumerate(parts)))
 
 
 def _hash(text: str) -> str:
@@ -93,7 +101,7 @@ def _gate(card: Scorecard) -> Iterator[Element]:
         if each not in routine
     ]
     yield _table(("", "Check", "Model", "Required", "Achieved"), rows)
-    met = _tag("ul", *(_tag("li", each.message) for each in routine))
+    met = _tag("ul", *(_tag("li", _prose(each.message)) for each in routine))
     yield _folded(f"{counted(len(routine), 'standing requirement')} met", met)
 
 
@@ -144,7 +152,7 @@ def _incident(incident: Incident) -> Iterator[Element]:
     if incident.fault:
         yield _tag("h3", f"With the fault {incident.fault}")
     rows = [
-        (_tag("span", each.verdict, _tag("small", each.code)), each.expected, each.observed)
+        (_tag("span", each.verdict, _tag("small", each.code)), _prose(each.expected), _prose(each.observed))
         for each in incident.problems
     ]
     yield _table(("Verdict", "Expected", "Happened"), rows)

@@ -16,7 +16,7 @@ def surerun(tmp_path, monkeypatch):
 
 @pytest.fixture
 def starter(surerun):
-    """Writes what `init` does into `shop`, with text replaced: `starter(world=("old", "new"))`. An empty `old` appends."""
+    """Writes `init`'s files into `shop`, edited: `starter(world=("old", "new"))`. An empty `old` appends."""
 
     def write(**edits):
         Path("shop").mkdir(exist_ok=True)

@@ -72,8 +72,9 @@ AWKWARD = r"""
   approval: required
   scope: "ledger:write"
   http: {url: "http://127.0.0.1:9"}
-  parameters: {properties: {x-id: {type: integer, minimum: 5}, rows: {type: array, minItems: 1}}, required: [x-id, rows]}
-- {kind: App, name: odd, model: m, tools: [2fa-check, import], input_schema: {required: [a]}, output_schema: {type: array}}
+  parameters: {properties: {x-id: {type: integer, minimum: 5}, r: {type: array, minItems: 1}}, required: [x-id, r]}
+- {kind: App, name: odd, model: m, tools: [2fa-check, import],
+   input_schema: {required: [a]}, output_schema: {type: array}}
 - {kind: App, name: chat, model: m}
 """
 
@@ -127,6 +128,30 @@ def test_a_schema_takes_the_projects_own_files_and_refuses_a_misspelt_key(sureru
 
 def test_a_schema_explains_its_keys():
     assert "Idempotency-Key" in schema_of("definitions")["$defs"]["Tool"]["properties"]["idempotent"]["description"]
+
+
+@pytest.mark.parametrize(
+    ("rules", "error"),
+    [
+        ("- then:\n    tool_call:\n      name: refund_order\n      arguments:\n        order_id:\xa0o1", "a no-break"),
+        ("- then: {tool_call: {arguments: {}}}", "`name` is missing"),
+    ],
+)
+def test_a_mistyped_script_gets_one_error_that_names_the_cause(surerun, starter, rules, error):
+    starter(suite=("  refund:\n", "  other: other.yaml\n  refund:\n"))
+    Path("shop/other.yaml").write_text(rules)
+    result = surerun("test", "shop")
+
+    assert (result.exit_code, result.stderr.count("\n"), error in result.stderr) == (2, 1, True)
+
+
+def test_a_folder_gives_its_files_whatever_their_suffixs_case_and_none_that_is_hidden(surerun, starter):
+    starter(suite=("", "  - more\n"))
+    Path("shop/more/.history").mkdir(parents=True)
+    for name in ("SAVED.YAML", ".history/saved.yaml"):
+        Path("shop/more", name).write_bytes(b"\xef\xbb\xbfid: saved\r\n")
+
+    assert surerun("test", "shop", "-s", "saved").stdout.startswith("pass  saved")
 
 
 def run_pytest(*words):

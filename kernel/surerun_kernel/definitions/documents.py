@@ -1,5 +1,6 @@
 """YAML or JSON text as trees that remember their lines, and their scalars as they were written."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ MOST_VALUES = 500_000
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float", "map", "seq")}
 _TEXT_TAGS = {"!", "tag:yaml.org,2002:str"}
 _NULLS = {"", "~", "null", "Null", "NULL"}
+_KEY_AS_TEXT = re.compile(r"[\w.-]+:[\xa0\u202f\u3000]")
 
 
 @dataclass(slots=True)
@@ -89,6 +91,8 @@ class _Builder:
         text = event.value
         if not text.isascii() and text.encode(errors="ignore").decode() != text:
             self._problems.stop(line, "an escape here gives half of a surrogate pair. Write the character itself.")
+        if event.implicit[0] and _KEY_AS_TEXT.match(text):
+            self._problems.stop(line, "a no-break space follows the colon. YAML needs a plain space; for text, quotes.")
         node = Node(text, line, event.implicit[0])
         if event.tag:
             self._check_tag(line, event.tag)

@@ -142,6 +142,8 @@ class _Reading:
     def report(self, document: Node, model: type[BaseModel], error: ErrorDetails) -> None:
         node, annotation, path = _locate(document, model, error["loc"])
         written = node.value if isinstance(node.value, str) else ""
+        if error["type"] == "too_short" and node.value and error["ctx"]["actual_length"] < len(node.value):
+            return  # pydantic does not count the items that it has refused, each with an error of its own
         if error["type"] == "missing":
             message = f"`{error['loc'][-1]}` is missing. Give it a value."
             path = path[:-1] if node.is_null else path
