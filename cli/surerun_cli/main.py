@@ -4,6 +4,7 @@ A command fails by raising `click.ClickException` (1), `click.UsageError` (2) or
 """
 
 import difflib
+import gc
 import importlib
 import io
 import sys
@@ -35,7 +36,12 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in ENTRIES:
             return None
-        module = importlib.import_module(f"surerun_cli.commands.{ENTRIES[cmd_name].module}")
+        gc.disable()  # what an import makes stays for good, and searching it for garbage is a tenth of the start-up
+        try:
+            module = importlib.import_module(f"surerun_cli.commands.{ENTRIES[cmd_name].module}")
+        finally:
+            gc.freeze()
+            gc.enable()
         command: click.Command = getattr(module, cmd_name)
         return command
 

@@ -155,7 +155,7 @@ class Runner:
             passed = statuses == {"pass"} and not failed
             decision: Decision = "fail" if failed else "inconclusive"
             card = replace(card, decision=decision, passed=passed, checks=(), reasons=unsafe, warnings=())
-        what = f"Only {len(self.scenarios):,} of {len(self.suite.scenarios):,} scenarios were selected"
+        what = f"Only {len(self.scenarios):,} of {len(self.suite.scenarios):,} scenarios ran"
         reason = f"{'This is a replay' if self._replays else what}, so it is no evidence for a release."
         return replace(_short_of_passing(card, reason), partial=True), card.passed
 

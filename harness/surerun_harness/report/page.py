@@ -37,7 +37,8 @@ def page(run: SuiteRun) -> bytes:
         _tag("title", f"{word}: {card.suite}"),
         style,
     )
-    about = f"{card.candidate['app']} · {card.candidate['release']} · {datetime.fromisoformat(card.window[1]):%Y-%m-%d %H:%M %Z}"
+    ended = datetime.fromisoformat(card.window[1])
+    about = f"{card.candidate['app']} · {card.candidate['release']} · {ended:%Y-%m-%d %H:%M %Z}"
     top = _tag(
         "header",
         _tag("h1", _tag("span", word, kind=f"decision {TONES[word.lower()]}"), card.suite),

@@ -16,7 +16,7 @@ from surerun_internal.v1.decisions_pb2 import ApprovalRecord, Intent
 from surerun_internal.v1.gateways_pb2 import COMMIT_STATUS_NOT_STARTED, InvokeRequest, InvokeResponse
 from surerun_kernel.authority import Authority
 from surerun_kernel.errors import Unavailable
-from surerun_kernel.events.chain import Head
+from surerun_kernel.events.head import Head
 from surerun_tool_gateway.approvals import Kept
 from surerun_tool_gateway.journal import Entry
 from surerun_tool_gateway.memory import Memory, MemoryApprovals, MemoryJournal

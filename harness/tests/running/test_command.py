@@ -222,7 +222,7 @@ def test_a_live_run_stops_at_its_cap_without_passing(surerun, hosted):
 
 def test_a_scripted_run_imports_no_heavy_library(starter):
     starter(suite=NO_SWEEP)
-    heavy = ("aiohttp", "grpc", "numpy", "opentelemetry", "psycopg", "rich")
+    heavy = ("aiohttp", "fastavro", "grpc", "numpy", "opentelemetry", "psycopg", "rich")
     script = (
         "import sys; from surerun_cli.main import main; main(['test', 'shop'], standalone_mode=False);"
         f"print([name for name in {heavy} if name in sys.modules])"

@@ -11,14 +11,8 @@ from typing import Any, NamedTuple
 
 from surerun_kernel import identity
 from surerun_kernel.events.avro import Envelope, codec
+from surerun_kernel.events.head import Head as Head
 from surerun_kernel.topics import Topic
-
-
-class Head(NamedTuple):
-    """Where an entity's chain ends."""
-
-    revision: int = 0
-    hash: bytes = b""
 
 
 class Entity(NamedTuple):

@@ -8,7 +8,7 @@ from surerun.v1.approvals_pb2 import APPROVAL_STATUS_PENDING, ApprovalStatus
 from surerun_internal.v1.decisions_pb2 import ApprovalRecord
 from surerun_kernel import clock
 from surerun_kernel.database import Database
-from surerun_kernel.events.chain import Head
+from surerun_kernel.events.head import Head
 from surerun_kernel.events.log import OK, EventLog, Write
 from surerun_kernel.gateway.refusals import superseded
 from surerun_tool_gateway.approvals import SUFFIX, Kept, approval_id, event_name

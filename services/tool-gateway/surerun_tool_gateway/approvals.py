@@ -21,7 +21,7 @@ from surerun_internal.v1 import decisions_pb2 as pb
 from surerun_internal.v1.gateways_pb2 import InvokeRequest, InvokeResponse, PendingApproval
 from surerun_kernel.clock import SECOND, Clock
 from surerun_kernel.errors import Conflict, Invalid, NotFound
-from surerun_kernel.events.chain import Head
+from surerun_kernel.events.head import Head
 from surerun_kernel.gateway.refusals import Refusal
 from surerun_kernel.mail import mail_id
 from surerun_tool_gateway import operations

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from surerun import jsonform
 from surerun_internal.v1.decisions_pb2 import Conclusion, Intent
 from surerun_internal.v1.gateways_pb2 import CommitStatus, InvokeRequest, InvokeResponse
-from surerun_kernel.events.chain import Head
+from surerun_kernel.events.head import Head
 from surerun_tool_gateway.operations import Operation, Window
 from surerun_tool_gateway.policy import Charge
 

@@ -17,7 +17,7 @@ from surerun_internal.v1.gateways_pb2 import (
     RaiseFenceRequest,
     RaiseFenceResponse,
 )
-from surerun_kernel.events.chain import Head
+from surerun_kernel.events.head import Head
 from surerun_kernel.gateway.refusals import superseded
 from surerun_tool_gateway.approvals import SUFFIX, Kept, event_name
 from surerun_tool_gateway.journal import Entry
