@@ -14,6 +14,7 @@
 | judging a trial | `evaluators/`, `judge` | a record to a `TrialResult`; the advisory model judge |
 | judging a release | `statistics`, `gate`, `scorecard` | results to metrics, a decision and its document |
 | driving | `runner`, `report`, `load` | many trials; what a person reads; many trials at once |
+| starting out | `scaffolding/`, `json_schemas`, `pytest_plugin` | `surerun init`; editors; suites as tests |
 | the real stack | `clusters/`, `scripted/`, `drills/`, `tenants` | real processes, broken on purpose |
 
 This module imports nothing, so that each command pays only for what it uses.
