@@ -37,7 +37,7 @@ class SuiteFile(pytest.File):
     def trials(self, id: str) -> list[Trial]:
         """They run once, for the scenario's test or for the gate's, whichever asks first."""
         if id not in self._trials:
-            self._trials[id] = [self.runner.do(job) for job in self.runner.jobs[id]]
+            self._trials[id] = self.runner.do(self.runner.jobs[id])
         return self._trials[id]
 
 

@@ -1,9 +1,12 @@
 """An event loop on which time passes only while every task sleeps, and then at once."""
 
 import asyncio
+import heapq
+import itertools
 import math
 import selectors
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from contextvars import Context
 from typing import Any, TypeVar
 
 from surerun_kernel.clock import SECOND
@@ -11,6 +14,7 @@ from surerun_kernel.clock import SECOND
 Result = TypeVar("Result")
 
 BEGINNING = 1_800_000_000 * SECOND
+_NEVER = 1e18
 
 
 class Stuck(RuntimeError):
@@ -27,8 +31,21 @@ class _Skipping(selectors.SelectSelector):
         return []
 
 
+class _Timer(asyncio.TimerHandle):
+    __slots__ = ("turn",)
+    turn: tuple[int, int]
+
+    def __lt__(self, other: Any) -> bool:
+        return bool(self.turn < other.turn)
+
+
 class VirtualLoop(asyncio.SelectorEventLoop):
+    """Timers fire on whole microseconds, in the order in which they were set. So nothing depends on unrelated tasks."""
+
+    _scheduled: list[asyncio.TimerHandle]
+
     def __init__(self) -> None:
+        self._timers_set = itertools.count()
         self._skipping = _Skipping()
         super().__init__(self._skipping)
         # A float of months cannot hold the real clock's nanosecond, and a timer due exactly now would never fire.
@@ -36,6 +53,16 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._skipping.microseconds / SECOND
+
+    def call_at(
+        self, when: float, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.TimerHandle:
+        due = math.ceil(min(when, _NEVER) * SECOND - 0.125)
+        timer = _Timer(due / SECOND, callback, args, self, context)
+        timer.turn = due, next(self._timers_set)
+        heapq.heappush(self._scheduled, timer)
+        timer._scheduled = True  # type: ignore[attr-defined]
+        return timer
 
 
 def now() -> int:

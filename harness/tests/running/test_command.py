@@ -1,5 +1,6 @@
 """`surerun test`, on the suite that `surerun init` writes."""
 
+import asyncio
 import json
 import os
 import pty
@@ -13,8 +14,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from surerun_harness import runner
+from surerun_harness.loading import load_suite
 from surerun_harness.scripted import Backends, call
+from surerun_harness.trial import play, run_trial
+from surerun_kernel import virtual_time
 
 ROOT = Path(__file__).parents[3]
 NO_SWEEP = ("[{target: sweep}]", "[]")
@@ -140,19 +143,24 @@ def test_a_profile_with_too_little_evidence_is_inconclusive_until_it_is_repeated
     assert [(each.exit_code, last_line(each).split()[0]) for each in results] == [(1, "INCONCLUSIVE"), (0, "PASS")]
 
 
-def test_an_interrupted_run_reports_what_ended_and_does_not_pass(surerun, starter, monkeypatch):
-    starter(suite=NO_SWEEP)
-    do = runner.Runner.do
-
-    def until_the_last(self, job, live=None):
-        if job == self.jobs["survives-a-fault-at-every-step"][-1]:
-            raise KeyboardInterrupt
-        return do(self, job, live)
-
-    monkeypatch.setattr(runner.Runner, "do", until_the_last)
-    result = surerun("test", "shop")
+def test_an_interrupted_run_reports_what_ended_and_does_not_pass(surerun, starter):
+    ctrl_c = "    if next(calls) == 80:\n        signal.raise_signal(signal.SIGINT)\n"
+    starter(suite=NO_SWEEP, world=(TWICE[0], ctrl_c + TWICE[0]))
+    with Path("shop/world.py").open("a") as world:
+        world.write("import itertools, signal\ncalls = itertools.count()\n")
+    result = surerun("test", "shop", "--repeat", 30)
 
     assert (result.exit_code, last_line(result).split(";")[0]) == (1, "INCONCLUSIVE  3 of 3 scenarios passed")
+
+
+def test_trials_that_share_an_event_loop_have_the_records_that_they_have_alone():
+    suite = load_suite(ROOT / "apps" / "support")
+    scenarios = [each for each in suite.scenarios if "sweep" not in each.id]
+
+    async def together():
+        return await asyncio.gather(*(play(suite, each) for each in scenarios))
+
+    assert virtual_time.run(together()) == [run_trial(suite, each) for each in scenarios]
 
 
 class Page(HTMLParser):
