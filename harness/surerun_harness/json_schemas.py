@@ -1,6 +1,7 @@
 """JSON Schemas of the files that users write, for editors. They come from the models that read those files."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from docstring_parser.attrdoc import AttributeDocstrings
@@ -26,10 +27,15 @@ class _ForEditors(GenerateJsonSchema):
     def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
         result, model = super().model_schema(schema), schema["cls"]
         for base in reversed(model.__mro__[: model.__mro__.index(BaseModel)]):
-            for name, (text, *_) in AttributeDocstrings().get_attr_docs(base).items():
+            for name, text in _descriptions(base).items():
                 if (field := model.model_fields.get(name)) and (part := result["properties"].get(field.alias or name)):
                     part["description"] = text
         return result
+
+
+@cache
+def _descriptions(model: type) -> dict[str, str]:
+    return {name: text for name, (text, *_) in AttributeDocstrings().get_attr_docs(model).items()}
 
 
 def _definitions() -> Schema:

@@ -7,11 +7,12 @@ import math
 import selectors
 from collections.abc import Callable, Coroutine
 from contextvars import Context
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from surerun_kernel.clock import SECOND
 
 Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
 BEGINNING = 1_800_000_000 * SECOND
 _NEVER = 1e18
@@ -55,7 +56,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self._skipping.microseconds / SECOND
 
     def call_at(
-        self, when: float, callback: Callable[..., object], *args: Any, context: Context | None = None
+        self, when: float, callback: Callable[[*Arguments], object], *args: *Arguments, context: Context | None = None
     ) -> asyncio.TimerHandle:
         due = math.ceil(min(when, _NEVER) * SECOND - 0.125)
         timer = _Timer(due / SECOND, callback, args, self, context)

@@ -127,13 +127,15 @@ def _live_run(runner: Runner, max_cost: float | None, max_seconds: int | None) -
     return run
 
 
-def _run(runner: Runner, trials: Generator[Trial, None, None], *stops: type[Exception]) -> SuiteRun:
+def _run(
+    runner: Runner, trials: Generator[Trial, None, None], cap: type[BaseException] = KeyboardInterrupt
+) -> SuiteRun:
     """The trials that ended before a cap or Ctrl-C are still reported."""
     done: list[Trial] = []
     try:
         with closing(trials), closing(_with_a_bar(trials, [*chain(*runner.jobs.values())])) as watched:
             done.extend(watched)
-    except (KeyboardInterrupt, *stops) as stop:
+    except (KeyboardInterrupt, cap) as stop:
         return runner.conclude(done, f"The run stopped before its end. {stop}".strip())
     return runner.conclude(done)
 
