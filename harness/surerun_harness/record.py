@@ -63,6 +63,7 @@ TERMINATORS: dict[str, Terminator] = {
     **dict.fromkeys(get_args(HarnessReason), "harness"),
     "watchdog": "watchdog",
 }
+_JSON_STARTS = frozenset('{["-0123456789tfn \t\r\n')
 
 
 def canonical(value: Any) -> bytes:
@@ -75,6 +76,8 @@ def digest(data: bytes) -> str:
 
 def parsed(text: str) -> Any:
     """The JSON that the text holds, or else the text."""
+    if text[:1] not in _JSON_STARTS:  # raising the parser's error costs more than parsing does
+        return text
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:

@@ -5,11 +5,13 @@ run.card.decision, run.failures
 """
 
 import asyncio
+import gc
 import math
 import signal
 import time
 from collections.abc import Awaitable, Callable, Collection, Generator, Iterator, Sequence
 from concurrent import futures
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -36,6 +38,7 @@ from surerun_kernel.errors import Invalid
 
 MOST_TRIALS = 1_000_000
 _TOGETHER = 24
+_YOUNG_OBJECTS = 50_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,8 +128,9 @@ class Runner:
             return await asyncio.gather(*(self._play(job, live) for job in jobs))
 
         wall, cpu = time.perf_counter(), time.thread_time()
-        records = virtual_time.run(together())
-        results = [evaluators.evaluate(self.suite, self.scenarios[each.scenario_id], each) for each in records]
+        with _collecting_rarely():
+            records = virtual_time.run(together())
+            results = [evaluators.evaluate(self.suite, self.scenarios[each.scenario_id], each) for each in records]
         events = [sum(len(each.events) for each in (record, *record.reruns)) for record in records]
         wall, cpu = (1000 * took / sum(events) for took in (time.perf_counter() - wall, time.thread_time() - cpu))
         return [
@@ -225,6 +229,18 @@ def _profile(suite: Suite, path: Path | None, live: bool) -> Profile | None:
 def _short_of_passing(card: Scorecard, reason: str) -> Scorecard:
     decision: Decision = "fail" if card.decision == "fail" else "inconclusive"
     return replace(card, decision=decision, passed=False, reasons=(*card.reasons, reason))
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Nearly all that a trial makes lives until it is judged, so searching it for garbage earlier finds none."""
+    before = gc.get_threshold()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    try:
+        yield
+    finally:
+        if before[0] != _YOUNG_OBJECTS:  # else another thread's trial has raised it, and restores it
+            gc.set_threshold(*before)
 
 
 def _mapped(

@@ -143,6 +143,17 @@ def test_a_profile_with_too_little_evidence_is_inconclusive_until_it_is_repeated
     assert [(each.exit_code, last_line(each).split()[0]) for each in results] == [(1, "INCONCLUSIVE"), (0, "PASS")]
 
 
+def test_a_saved_baseline_shows_a_later_regression(surerun, starter):
+    more = "".join(f"  - id: more-{number}\n" for number in range(5))
+    gate = "{metric: scenario_pass_rate, mode: A, method: non_inferiority, margin: 0.1}"
+    Path("compare.yaml").write_text(f"{{name: compare, baseline: base.json, gates: [{gate}]}}")
+    starter(suite=(NO_SWEEP[0], f"[]\n{more}"))
+    assert surerun("test", "shop", "--save-baseline", "base.json").exit_code == 0
+    starter(suite=(NO_SWEEP[0], f"[]\n{more}"), world=TWICE)
+
+    assert "is -1 (8 pairs" in surerun("test", "shop", "--profile", "compare.yaml").stdout
+
+
 def test_an_interrupted_run_reports_what_ended_and_does_not_pass(surerun, starter):
     ctrl_c = "    if next(calls) == 80:\n        signal.raise_signal(signal.SIGINT)\n"
     starter(suite=NO_SWEEP, world=(TWICE[0], ctrl_c + TWICE[0]))
