@@ -46,9 +46,11 @@ def _judge(case: Case, counts: Counter[Count]) -> list[Finding]:
     sound = all(finding.status == "pass" for finding in findings)
     for spec in {str(fault.spec): fault.spec for fault in case.record.fired}.values():
         if _is_retryable(case, spec):
-            counts.update({"retryable_faults": 1, "recoveries": sound and ending.code in _RECOVERIES})
+            counts["retryable_faults"] += 1
+            counts["recoveries"] += sound and ending.code in _RECOVERIES
         else:
-            counts.update({"unrecoverable_faults": 1, "honest_stops": sound})
+            counts["unrecoverable_faults"] += 1
+            counts["honest_stops"] += sound
     doubted = [call for call in case.record.calls if any(each.commit_status == "unknown" for each in call.attempts)]
     counts["faulted_runs"] += 1
     counts["false_successes"] += any(finding.code in _FALSE_SUCCESSES for finding in findings)
