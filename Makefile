@@ -5,7 +5,7 @@ BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I proto --plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy
 PIN := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test lint contracts proto pin bench bench-waiting bench-fairness bench-gateway bench-harness drills drill-serving
+.PHONY: demo test mutants lint contracts proto pin bench bench-waiting bench-fairness bench-gateway bench-harness drills drill-serving
 
 demo: .venv/ready
 	$(BIN)/surerun demo $(ARGS)
@@ -13,6 +13,9 @@ demo: .venv/ready
 # Much of the suite waits for leases and restarts, so it gains from more workers than cores.
 test: .venv/ready
 	$(BIN)/pytest --numprocesses 4 --dist loadgroup $(ARGS)
+
+mutants: .venv/ready
+	$(BIN)/python -m harness.mutants $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
