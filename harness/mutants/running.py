@@ -35,8 +35,9 @@ class Bench:
     def __init__(self, files: Collection[str]) -> None:
         self.tests: list[Test] = []
         self._files = files
-        self._killers: defaultdict[tuple[object, str], list[Test]] = defaultdict(list)
+        self._killers: defaultdict[tuple[str, str], list[Test]] = defaultdict(list)
         self._functions: dict[tuple[str, str], FunctionType] = {}
+        self._modules: dict[str, dict[str, Any]] = {}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
@@ -70,31 +71,36 @@ class Bench:
         for found in gc.get_objects():
             if type(found) is FunctionType and found.__code__.co_filename in self._files:
                 self._functions[found.__code__.co_filename, found.__code__.co_qualname] = found
+                self._modules[found.__code__.co_filename] = found.__globals__
         gc.freeze()
         return [failed.name] if (failed := _first_failure(self.tests, lambda: None)) else []
 
     def kills(self, mutant: Mutant) -> bool:
         """What has killed a mutant of the same function is tried first."""
-        path, is_function = str(mutant.path), isinstance(mutant.statement, ast.FunctionDef)
-        if is_function:
-            lines = {(path, line) for line in range(mutant.original.lineno, (mutant.original.end_lineno or 0) + 1)}
-            lines = lines if any(lines & test.lines for test in self.tests) else {(path, _line_of(mutant))}
-            reaching = [test for test in self.tests if not lines.isdisjoint(test.lines)]
-        else:
+        path = str(mutant.path)
+        if not isinstance(mutant.statement, ast.FunctionDef):
             reaching = [test for test in self.tests if any(file == path for file, _ in test.lines)]
-        killers = self._killers[mutant.path, mutant.scope]
-        if killer := _first_failure([*dict.fromkeys(killers[::-1] + reaching)], partial(self._install, mutant)):
+            return (
+                _first_failure([Test("import", partial(_assign, self._modules[path], mutant)), *reaching], lambda: None)
+                is not None
+            )
+        lines = {(path, line) for line in range(mutant.original.lineno, (mutant.original.end_lineno or 0) + 1)}
+        lines = lines if any(lines & test.lines for test in self.tests) else {(path, _line_of(mutant))}
+        reaching = [test for test in self.tests if not lines.isdisjoint(test.lines)]
+        killers = self._killers[path, mutant.scope]
+        swap = partial(_swap, self._functions[path, mutant.scope], mutant)
+        if killer := _first_failure([*dict.fromkeys(killers[::-1] + reaching)], swap):
             killers.append(killer)
         return killer is not None
 
-    def _install(self, mutant: Mutant) -> None:
-        path = str(mutant.path)
-        code = compile(mutant.apply(), path, "exec")
-        if isinstance(mutant.statement, ast.FunctionDef):
-            [body] = [c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == mutant.statement.name]
-            self._functions[path, mutant.scope].__code__ = body
-        else:
-            exec(code, vars(next(m for m in sys.modules.values() if getattr(m, "__file__", "") == path)))
+
+def _swap(function: FunctionType, mutant: Mutant) -> None:
+    constants = compile(mutant.apply(), mutant.path, "exec").co_consts
+    [function.__code__] = [c for c in constants if isinstance(c, CodeType) and c.co_name == function.__name__]
+
+
+def _assign(namespace: dict[str, Any], mutant: Mutant) -> None:
+    exec(compile(mutant.apply(), mutant.path, "exec"), namespace)
 
 
 def _line_of(mutant: Mutant) -> int:
