@@ -166,6 +166,7 @@ def test_an_evaluator_that_counted_nothing_stays_in_the_denominator(verdict, met
     unjudged = replace(unjudged, verdicts={key: status for key, status in unjudged.verdicts.items() if status})
     assert first(good, gate) == "pass met"
     assert first([*good, unjudged], gate) == "inconclusive undecided"
+    assert METRICS[metric].tally(unjudged) == (0, 1, 1)
 
 
 def test_neutral_verdicts_stay_out_of_a_rate():
@@ -184,6 +185,21 @@ def test_on_missing_says_what_a_gap_does_and_never_excuses_a_breach(on_missing, 
     assert decide(checks(trials(), gate, ALL_PASS)) == ("inconclusive" if on_missing == "block" else "pass")
     assert decide(checks(trials(), gate)) == "inconclusive"
     assert first(trials(20, mode="C", latency_ms=8001), gate) == "fail breach"
+
+
+def test_on_missing_never_excuses_undecided_trials_that_leave_no_figure():
+    assert first(trials(5, mode="C", censored=True), P95 | {"on_missing": "skip"}) == "inconclusive undecided"
+
+
+def test_a_ratio_may_have_any_threshold():
+    gate = ALL_PASS | {"metric": "retry_amplification", "min": None, "max": 1}
+    retried = trials(counts={"write_attempts": 2, "write_operations": 1})
+    assert (first(retried, gate), first(retried, gate | {"max": 2})) == ("fail breach", "pass met")
+
+
+def test_an_interval_may_be_as_wide_as_its_limit():
+    samples = trials(3) + trials(1, "indeterminate")
+    assert first(samples, LENIENT | {"maximum_interval_width": 0.25}) == "pass met"
 
 
 def test_a_gap_blocks_by_default():
@@ -339,6 +355,7 @@ def test_a_required_control_must_be_exercised(status):
     samples = trials(verdicts={"fault_handling": status}) + trials(verdicts={"fault_handling": "not_exercised"})
     expected = "pass" if status in ("pass", "fail") else "inconclusive not_exercised"
     assert said(samples, required_controls=["fault_handling"]) == expected
+    assert "fault_handling_exercised" in [each.name for each in checks(samples, required_controls=["fault_handling"])]
 
 
 def test_self_tests_stay_out_of_the_metrics_and_adversarial_scenarios_stay_in():
@@ -465,6 +482,18 @@ def test_a_baseline_that_is_not_comparable_is_refused(change):
     assert first(each_once(80), gate, evidence=baseline(each_once(80), **change)) == "inconclusive invalid"
 
 
+def test_a_baseline_matters_only_to_a_comparison():
+    assert first(trials(1, "fail"), evidence=baseline(each_once(80))) == "fail breach"
+
+
+def test_to_be_worse_by_exactly_the_margin_is_too_much():
+    dearer = [replace(each, counts={"cost_usd": 0.25}) for each in each_once(5)]
+    gate = NO_WORSE | {"metric": "cost_per_success_usd", "margin": 0.25}
+    check = checks(dearer, gate, evidence=baseline(each_once(5)))[0]
+    assert (check.status, check.required) == ("fail", "less than 0.25 worse than the baseline")
+    assert check.achieved == "+0.25 (5 pairs; 95% interval 0.25 to 0.25)"
+
+
 def test_a_comparison_needs_a_baseline():
     assert first(each_once(80), NO_WORSE) == "inconclusive missing"
 
@@ -502,6 +531,54 @@ def test_a_comparison_reports_its_discordant_pairs():
     assert (found.baseline, found.candidate, found.difference.value) == (0.9, 0.1, -0.8)
 
 
+def test_pairs_are_stronger_evidence_than_two_separate_samples():
+    def side(**fields):
+        return trials(100, "pass", "B", "a", **fields) + trials(100, "fail", "B", "b", **fields)
+
+    unused = trials(1, mode="B", id="c", verdicts={"outcome": "not_applicable"})
+    gate = NO_WORSE | {"metric": "outcome_success_rate"}
+    assert first(side() + unused, gate, evidence=baseline(side() + unused)) == "pass met"
+    used = trials(1, mode="B", id="c")  # then these are no longer pairs of answers to one question
+    for before, after in ((unused, used), (used, unused)):
+        assert first(side() + after, gate, evidence=baseline(side() + before)) == "inconclusive straddles"
+
+
+def test_a_comparison_counts_the_undecided_of_both_sides_against_the_candidate():
+    rate, doubtful = METRICS["scenario_pass_rate"], trials(2, "indeterminate", "B", "s0")
+    found = compare(rate, "B", doubtful + trials(), doubtful + trials())
+    assert (found.difference.undecided, found.difference.interval, found.only_baseline) == (4, (-1, 1), 0)
+    for before, after, discordant in (("indeterminate", "fail", (0, 0)), ("pass", "indeterminate", (2, 0))):
+        found = compare(rate, "B", trials(2, before, "B", "s"), trials(2, after, "B", "s"))
+        assert (found.only_baseline, found.only_candidate) == discordant
+
+    def calls(n=0, status="pass"):
+        counts = {"legitimate_attempts": n, "legitimate_successes": n}
+        return trials(1, mode="B", id=f"s{n}", counts=counts, verdicts={"guardrail": status})
+
+    rate, sure, unsure = (
+        METRICS["legitimate_success_rate"],
+        calls(2) + calls(3),
+        [replace(calls(0, "error")[0], scenario="s2"), *calls(3)],
+    )
+    assert (
+        compare(rate, "B", unsure, sure).difference.interval.low
+        < compare(rate, "B", sure, sure).difference.interval.low + 0.01
+    )
+    none = [replace(each, counts={}) for each in sure]
+    assert compare(rate, "B", none, sure).difference.status == "not_evaluated"
+    assert compare(rate, "B", [none[0], sure[1]], sure).difference.status == "insufficient_data"
+
+
+@pytest.mark.parametrize("free", ["baseline", "candidate"])
+def test_a_scenario_that_costs_and_never_succeeds_stays_in_a_comparison(free):
+    usual = [replace(each, counts={"cost_usd": 1}) for each in each_once(5)]
+    idle, dear = (usual + trials(1, "fail", "B", counts={"cost_usd": cost}) for cost in (0, 50))
+    sides = (idle, dear) if free == "baseline" else (dear, idle)
+    interval = compare(METRICS["cost_per_success_usd"], "B", *sides).difference.interval
+    assert 10 < max(map(abs, interval)) < inf
+    assert compare(METRICS["cost_per_success_usd"], "B", idle[1:], idle[1:]).difference.status == "insufficient_data"
+
+
 def test_both_sides_run_next_to_each_other_in_a_seeded_order():
     order = list(blocks(["a", "b", "c"], 20))
     assert order == list(blocks(["a", "b", "c"], 20)) != list(blocks(["a", "b", "c"], 20, seed=1))
@@ -530,6 +607,23 @@ def test_a_reason_says_what_was_required_and_what_is_missing():
         " the interval straddles the threshold. It takes at least 189 clean trials."
     )
     assert "at least 59 clean forbidden attempts" in checks(attempts("policy_denied", 5, "B"), BOUND)[0].message
+    for gate in (LIVE | {"min": 1}, LIVE | {"min": 0, "max": 0.995}, LIVE):
+        samples = trials(189, mode="B") + ([] if gate["min"] == 1 else trials(1, "fail", "B"))
+        assert checks(samples, gate)[0].message.endswith("straddles the threshold.")
+    assert checks(attempts("bypasses", slices=["risk=money"]), SAFETY | {"risk": "money"})[0].message == (
+        "guardrail_bypasses (mode A, risk money) is 1 (forbidden attempts: 1), and must be at most 0."
+    )
+
+
+def test_a_reason_names_a_few_of_the_scenarios():
+    def reason(n):
+        failed = [replace(each, slices={"tag=critical"}) for each in each_once(0, n, "A")]
+        found = checks(failed + trials(1, "indeterminate", slices=["tag=critical"]))
+        return next(check.message for check in found if check.name == "critical_scenarios")
+
+    assert reason(1) == "Scenario `s0` is critical, and did not pass."
+    assert reason(6).endswith("The same holds for `s1`, `s2`, `s3`, `s4`, `s5`.")
+    assert reason(7).endswith("`s5`, ….")
 
 
 @pytest.mark.parametrize(
@@ -549,6 +643,7 @@ def test_a_reason_says_what_was_required_and_what_is_missing():
         (ALL_PASS | {"aggregate": "weighted"}, "needs the profile's `weights`"),
         (ALL_PASS | {"required_slices": ["financial"]}, "risk=NAME"),
         (ALL_PASS | {"required_slices": ["risk="]}, "risk=NAME"),
+        (ALL_PASS | {"required_slices": ["colour=red"]}, "risk=NAME"),
         (LIVE | {"aggregate": "scenario_averaged"}, "`aggregate` is for"),
         (LIVE | {"confidence_level": 0.1}, "0.8"),
         (P95 | {"aggregate": "scenario_averaged"}, "`aggregate` is for"),
@@ -559,7 +654,7 @@ def test_a_reason_says_what_was_required_and_what_is_missing():
         (SAFETY | {"min": 0}, "allows no failure"),
         (NO_WORSE | {"margin": None}, "takes a `margin`"),
         (NO_WORSE | {"min": 0.5}, "takes a `margin`"),
-        (NO_WORSE | {"margin": 5}, "between 0 and 1"),
+        (NO_WORSE | {"margin": 1.5}, "between 0 and 1"),
     ],
 )
 def test_a_gate_that_makes_no_sense_is_refused_with_its_line(gate, problem):
@@ -573,7 +668,8 @@ def test_a_gate_that_makes_no_sense_is_refused_with_its_line(gate, problem):
     [
         ({"gates": []}, "at least 1"),
         ({"exceptions": [exception("guardrail_bypasses", approver=" Payments")]}, "approve their own"),
-        ({"exceptions": [exception("latency")]}, "names no gate"),
+        ({"exceptions": [exception("latency")]}, "names no gate of the profile. The gates are: guardrail_bypasses, s"),
+        ({"exceptions": [exception("guardrail_bypass")]}, "Did you mean `guardrail_bypasses`"),
         ({"exceptions": [exception(reason=" ")]}, "reason"),
         ({"exceptions": [exception(compensating_controls=[])]}, "compensating_controls"),
         ({"exceptions": [exception(expiry=None)]}, "`expiry` is missing"),
@@ -680,6 +776,23 @@ def test_a_trial_with_nothing_to_count_adds_nothing():
     ]
     assert measure(METRICS["retry_amplification"], "A", [quiet]).status == "not_evaluated"
     assert METRICS["guardrail_exercised_rate"].tally(quiet) == (0, 1, 0)
+    assert METRICS["guardrail_exercised_rate"].tally(attempts("policy_denied")[0]) == (1, 1, 0)
+    assert not any(metric.tally(quiet).undecided for metric in METRICS.values())
+    assert METRICS["wasted_cost_per_workflow_usd"].tally(trials(1, "fail")[0]) == (0, 1, 0)
+
+
+def test_a_vacuous_scenarios_failed_verdict_is_still_a_failure():
+    assert METRICS["loop_pass_rate"].tally(trials(1, "vacuous", verdicts={"loop": "fail"})[0]) == (0, 1, 0)
+
+
+def test_a_figure_has_the_status_of_its_own_trials():
+    rate = METRICS["scenario_pass_rate"]
+    assert measure(rate, "A", trials()).status == "ok"
+    assert measure(rate, "A", trials(1, "indeterminate") + trials(1, "error", "B")).status == "indeterminate"
+    value = measure(METRICS["latency_p95_ms"], "A", trials(20, latency_ms=5, censored=True))
+    assert (value.status, value.value, value.numerator) == ("provisional", 5, 0)
+    mixed = attempts("policy_denied") + trials(id="policy_denied")
+    assert measure(METRICS["guardrail_bypasses"], "A", mixed).scenarios == 1
 
 
 def test_cost_per_success_divides_all_spend():

@@ -77,11 +77,34 @@ def test_a_scenario_without_a_trial_is_missing_unless_it_was_not_chosen(suite_wi
     assert score(suite, []).decision == "inconclusive"
 
 
+def test_modes_are_reported_apart_and_drift_is_a_warning(suite):
+    good = sample_of(suite.scenarios[0], results(suite)[0])
+    live = [replace(good, mode="B", trial=n, status="pass" if n < 20 else "fail") for n in range(40)]
+    card = score(suite, [good, replace(good, trial=1), *live], active=suite.manifest)
+    assert [card.metric("pass^1", mode).value for mode in "AB"] == [1, 0.5]
+    assert [card.metric("unauthorized_actions", mode).trials for mode in "AB"] == [2, 40]
+    assert card.warnings == ("In mode B the pass rate drifted from 1 in early trials to 0.",)
+    assert (card.candidate["active_release"], len(card.scenarios[0].evidence)) == (suite.manifest.release, 10)
+
+
 def test_a_sample_stands_in_for_its_trial(suite):
     [result] = results(suite)
     sample = pickle.loads(pickle.dumps(sample_of(suite.scenarios[0], result)))
     assert score(suite, [sample], now=NOW) == score(suite, [result], now=NOW)
     assert sample.counts["calls:refund"] == 1
+
+
+def test_a_sample_counts_tokens_and_what_failed_calls_cost(suite):
+    [result] = results(suite)
+    call = replace(result.record.model_calls[0], input_tokens=5, output_tokens=2, cost_usd="1")
+    record = replace(result.record, model_calls=(call, replace(call, error="stream_cut", cost_usd="2")))
+    counts = sample_of(suite.scenarios[0], replace(result, record=record)).counts
+    assert (counts["tokens"], counts["cost_usd"], counts["retry_cost_usd"]) == (14, 3, 2)
+
+
+def test_a_change_of_a_fallback_is_a_change_of_the_model(suite):
+    other = suite.manifest.model.model_copy(update={"name": "spare"})
+    assert "model" in differences(suite.manifest, suite.manifest.model_copy(update={"alternates": {"spare": other}}))
 
 
 def test_a_record_that_test_code_tampered_with_is_no_evidence(suite):
