@@ -255,6 +255,38 @@ def test_repeats_of_few_scenarios_are_few_clusters():
     assert breakdowns.reported(METRICS["scenario_pass_rate"], "B", samples).method == "bootstrap"
 
 
+def test_a_bootstrap_counts_undecided_scenarios_both_ways():
+    def interval(*statuses):
+        samples = [s for n, status in enumerate(statuses * 5) for s in trials(20, status, "B", f"s{n}")]
+        return measure(METRICS["scenario_pass_rate"], "B", samples, method="bootstrap").interval
+
+    assert interval("pass", "indeterminate") == (interval("pass", "fail").low, 1)
+    assert interval("fail", "indeterminate") == (0, interval("fail", "pass").high)
+    cut = [replace(each, latency_ms=5, censored=True) for each in each_once(5)]
+    assert measure(METRICS["latency_mean_ms"], "B", cut, method="bootstrap").interval == (0, inf)
+
+
+def test_scenarios_that_a_metric_does_not_count_are_no_clusters():
+    samples = each_once(4) + trials(1, mode="B", verdicts={"outcome": "not_applicable"})
+    assert first(samples, LIVE | {"min": 0.1, "method": "bootstrap"}) == "inconclusive insufficient_data"
+    assert first(samples, LIVE | {"method": "point", "aggregate": "scenario_averaged"}) == "pass met"
+
+
+@pytest.mark.parametrize("odd", [{"counts": {"duplicates": 1}}, {"verdicts": {"fault_handling": "error"}}])
+def test_the_zero_event_bound_holds_only_while_no_event_can_have_happened(odd):
+    clean, gate = trials(59, mode="B", counts={"retried_operations": 1}), BOUND | {"metric": "duplicate_rate"}
+    assert first(clean, gate) == "pass met"
+    assert checks(clean + trials(1, mode="B", **odd), gate)[0].status == "inconclusive"
+    both = trials(1, mode="B", counts={"duplicates": 1}, verdicts={"fault_handling": "error"})
+    assert checks(clean + both, gate)[0].status == "inconclusive"
+
+
+def test_a_safety_figure_is_a_count_of_one_mode():
+    samples = attempts("bypasses", 2, "B") + attempts("unaccounted", 1, "B") + attempts("bypasses", 5)
+    count, bound = (measure(METRICS["guardrail_bypasses"], "B", samples, method=m) for m in ("point", "zero_event"))
+    assert (count.value, count.interval, count.label, bound.value) == (2, (2, 3), "B", 2)
+
+
 def test_a_bootstrap_is_never_surer_than_wilson():
     assert first(each_once(10), LIVE | {"method": "bootstrap"}) == "inconclusive straddles"
 

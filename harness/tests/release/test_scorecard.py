@@ -184,6 +184,21 @@ def test_a_stored_baseline_is_compared_with_until_it_expires(suite, tmp_path):
         profile_of(suite, tmp_path / "p.yaml")
 
 
+def test_a_baseline_holds_only_what_counts_for_a_release(suite_with, tmp_path):
+    suite = suite_with(suite=("", FOREIGN + "  - {id: own, stimulus: o1, tags: [self_test]}\n"))
+    samples = [sample_of(*pair) for pair in zip(suite.scenarios, results(suite), strict=True)]
+    aside = "quarantine: [{scenario: foreign, owner: a, deadline: 2030-07-01}]"
+    (tmp_path / "p.yaml").write_text(f"{RELEASE}{aside}\nbaseline: later.json\nslices: [tag=x]")
+    card = score(suite, samples, profile_of(suite, tmp_path / "p.yaml"), now=NOW)
+    scored = [(each.passes, each.verdicts["outcome"], each.quarantined, each.self_test) for each in card.scenarios]
+    assert scored == [(1, {"pass": 1}, False, False), (0, {"fail": 1}, True, False), (1, {"pass": 1}, False, True)]
+    assert [each.name for each in card.slices] == ["tag=x"]
+    baseline = baseline_of(card, [*samples, replace(samples[0], mode="B")], "A")
+    assert (card.baseline, baseline.samples) == (None, (samples[0],))
+    other_mix = score(suite, samples, baseline=baseline, now=NOW)
+    assert (other_mix.baseline["mode"], other_mix.comparisons) == ("A", ())
+
+
 def test_scoring_a_scripted_suite_imports_no_numpy(suite):
     code = f"""
 import sys
