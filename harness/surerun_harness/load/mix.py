@@ -4,7 +4,7 @@ from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
-from surerun_harness.load.profile import WorkloadMix
+from surerun_harness.load.profile import LoadProfile, WorkloadMix
 from surerun_harness.scenario import Scenario
 from surerun_harness.suite import Suite
 from surerun_kernel.errors import Invalid
@@ -26,9 +26,9 @@ class Job(NamedTuple):
     account: str | None
 
 
-def shares_of(suite: Suite, mix: WorkloadMix) -> dict[str, float]:
+def shares_of(suite: Suite, mix: WorkloadMix, timeout: float) -> dict[str, float]:
     """Each scenario's share of the workflows. Raises `Invalid` for a mix that the suite cannot supply."""
-    chosen = [suite.scenario(id) for id in mix.weights] or [each for each in suite.scenarios if not each.self_test]
+    chosen = _chosen(suite, mix, timeout)
     rest = {each.id: mix.weights.get(each.id, 1.0) for each in chosen}
     shares: dict[str, float] = {}
     for kind, share in mix.shares:
@@ -43,8 +43,9 @@ def shares_of(suite: Suite, mix: WorkloadMix) -> dict[str, float]:
     return {id: share for id, share in (shares | _scaled(rest, left)).items() if share > 1e-9}
 
 
-def jobs(suite: Suite, mix: WorkloadMix, seed: int) -> Callable[[], Job]:
-    shares, random = shares_of(suite, mix), Random(f"mix/{seed}")
+def jobs(suite: Suite, profile: LoadProfile) -> Callable[[], Job]:
+    mix, random = profile.mix, Random(f"mix/{profile.seed}")
+    shares = shares_of(suite, mix, profile.timeout)
     scenarios, weights = [suite.scenario(id) for id in shares], list(shares.values())
 
     def draw() -> Job:
@@ -52,6 +53,15 @@ def jobs(suite: Suite, mix: WorkloadMix, seed: int) -> Callable[[], Job]:
         return Job(random.choices(scenarios, weights)[0], tenant, account)
 
     return draw
+
+
+def _chosen(suite: Suite, mix: WorkloadMix, timeout: float) -> list[Scenario]:
+    """No deadline bounds the pauses between turns, and in real time an hour's pause takes an hour."""
+    slow = {each.id for each in suite.scenarios if sum(turn.after_ms for turn in each.stimulus) > timeout * 1000}
+    if asked := sorted(slow & mix.weights.keys()):
+        raise Invalid(f"Scenario `{asked[0]}` pauses for longer than the profile's `timeout`. Raise that, or drop it.")
+    usual = [each for each in suite.scenarios if not each.self_test and each.id not in slow]
+    return [suite.scenario(id) for id in mix.weights] or usual
 
 
 def _scaled(weights: dict[str, float], share: float) -> dict[str, float]:

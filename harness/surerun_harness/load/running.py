@@ -35,7 +35,7 @@ def run_load(
     if (label == "C") != bool(url):
         raise Invalid("Mode C, and no other, runs on a stack, and it has no default one. Name it with --url.")
     permit = _permit(suite, profile, live) if label in ("B", "C") else None
-    draw, wall, cpu = mix.jobs(suite, profile.mix, profile.seed), time.perf_counter(), time.process_time()
+    draw, wall, cpu = mix.jobs(suite, profile), time.perf_counter(), time.process_time()
 
     async def generate(target: Target) -> Generator:
         async def counted(job: mix.Job, number: int, faults: Sequence[FaultSpec]) -> Ended:

@@ -39,7 +39,7 @@ def queueing(suite):
             return odd(number, Ended("completed", sample, asyncio.get_running_loop().time()))
 
         async def generate():
-            await (load := Generator(own, mix.jobs(suite, own.mix, 0), target, live="live" in fields)).run()
+            await (load := Generator(own, mix.jobs(suite, own), target, live="live" in fields)).run()
             return load
 
         own = profile(**fields)
@@ -172,13 +172,25 @@ def test_a_mix_keeps_its_shares_and_weights(suite_with):
     more = "  - {id: other, stimulus: o2}\n  - {id: talk, stimulus: [o1, o2]}\n"
     more += "  - {id: own, stimulus: o1, tags: [self_test]}\n"
     suite = suite_with(suite=("", more))
-    assert mix.shares_of(suite, WorkloadMix()) == pytest.approx(dict.fromkeys(("small-refund", "other", "talk"), 1 / 3))
+    assert mix.shares_of(suite, WorkloadMix(), 60) == pytest.approx(
+        dict.fromkeys(("small-refund", "other", "talk"), 1 / 3)
+    )
     weighted = WorkloadMix(weights={"small-refund": 3, "other": 1, "talk": 9}, shares={"multi_turn": 0.2})
-    assert mix.shares_of(suite, weighted) == pytest.approx({"small-refund": 0.6, "other": 0.2, "talk": 0.2})
+    assert mix.shares_of(suite, weighted, 60) == pytest.approx({"small-refund": 0.6, "other": 0.2, "talk": 0.2})
     with pytest.raises(Invalid, match=r"no scenario that is left has `controls\.faults`"):
-        mix.shares_of(suite, WorkloadMix(shares={"fault": 0.1}))
+        mix.shares_of(suite, WorkloadMix(shares={"fault": 0.1}), 60)
     with pytest.raises(Invalid, match="No scenario is left for 80%"):
-        mix.shares_of(suite, WorkloadMix(weights={"talk": 1}, shares={"multi_turn": 0.2}))
+        mix.shares_of(suite, WorkloadMix(weights={"talk": 1}, shares={"multi_turn": 0.2}), 60)
+
+
+def test_a_scenario_that_pauses_past_the_timeout_is_left_out(suite_with):
+    suite = suite_with(suite=("", "  - {id: all-day, stimulus: [o1, {message: o2, after_ms: 3600000}]}\n"))
+    assert [list(mix.shares_of(suite, WorkloadMix(), s)) for s in (60, 3600)] == [
+        ["small-refund"],
+        ["small-refund", "all-day"],
+    ]
+    with pytest.raises(Invalid, match="pauses for longer"):
+        mix.shares_of(suite, WorkloadMix(weights={"all-day": 1}), 60)
 
 
 def test_the_evaluators_judge_every_workflow_and_a_seed_repeats_the_load(suite):
