@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from harness.mutants.operators import mutants_of
@@ -21,7 +22,10 @@ def main(chosen: list[str]) -> int:
     os.nice(10)
     began, files = time.monotonic(), sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern))
     bench = Bench({str(path) for path in files})
-    if pytest.main(["-q", "--timeout=0", *(str(_HERE.parent / "tests" / name) for name in _TESTS)], [bench]):
+    # In pytest's shared folder, another session would remove the tests' files, and every mutant would seem killed.
+    scratch = TemporaryDirectory()
+    tests = (str(_HERE.parent / "tests" / name) for name in _TESTS)
+    if pytest.main(["-q", "--timeout=0", f"--basetemp={scratch.name}", *tests], [bench]):
         return 1
     if unrepeatable := bench.prepare():
         sys.exit(f"{unrepeatable[0]} fails when it is called outside pytest.")
