@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
@@ -173,6 +174,7 @@ def run_service(
             print(f"{_describe(settings_type, str(problem['loc'][0]))}: {problem['msg']}", file=sys.stderr)
         sys.exit(2)
     logs.configure(name, settings.log_level)
+    _prefer_batches()
 
     async def live() -> None:
         await Service(name, settings).run(start)
@@ -182,6 +184,13 @@ def run_service(
     except (SurerunError, SchemaTooNew) as error:
         logger.error("%s", error)
         sys.exit(1)
+
+
+def _prefer_batches() -> None:
+    """Where the system has it: a service that is woken lets its waker finish first, and so finds more work waiting."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _describe(settings_type: type[ServiceSettings], field: str) -> str:

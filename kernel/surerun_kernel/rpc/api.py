@@ -16,6 +16,8 @@ from surerun_kernel.identity import Caller
 logger = logging.getLogger(__name__)
 
 LARGEST_MESSAGE = 128 * 1024 * 1024
+WIDE_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 8 * 1024 * 1024))
+"""A fixed flow-control window. Probing for one costs a ping, and its answer, beside most frames."""
 
 Authenticate = Callable[[str], Awaitable[Caller]]
 """Takes a key, and raises `Unauthenticated` unless it is a valid one."""

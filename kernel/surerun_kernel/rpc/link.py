@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from surerun_internal.v1.batch_pb2 import Answer, ExchangeRequest, ExchangeResponse
 from surerun_kernel.errors import Unavailable, from_code
-from surerun_kernel.rpc.api import LARGEST_MESSAGE
+from surerun_kernel.rpc.api import LARGEST_MESSAGE, WIDE_WINDOW
 from surerun_kernel.rpc.exchange import SERVICE
 from surerun_kernel.rpc.outgoing import Outgoing
 
@@ -24,6 +24,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", LARGEST_MESSAGE),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
+    *WIDE_WINDOW,
     ("grpc.lb_policy_name", "round_robin"),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),

@@ -13,11 +13,12 @@ from grpc_reflection.v1alpha import reflection
 
 from surerun_kernel.errors import Invalid
 from surerun_kernel.identity import bearer_token
-from surerun_kernel.rpc.api import LARGEST_MESSAGE, Authenticate, Method, for_caller
+from surerun_kernel.rpc.api import LARGEST_MESSAGE, WIDE_WINDOW, Authenticate, Method, for_caller
 from surerun_kernel.rpc.exchange import Exchange
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", LARGEST_MESSAGE),
+    *WIDE_WINDOW,
     ("grpc.so_reuseport", 0),  # or a second stack would silently share the port
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 ]

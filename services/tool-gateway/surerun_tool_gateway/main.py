@@ -64,7 +64,7 @@ async def start(service: Service[Settings]) -> None:
             await journal.on_runs_ended(ended)
         await notifier.on_run_events(envelopes)
 
-    service.subscribe(RUN_EVENTS, on_run_events)
+    service.subscribe(RUN_EVENTS, on_run_events, mentioning=["committed", "unknown", "run.waiting", *ENDED])
     await service.listen(
         [
             *gateway.methods(),
