@@ -299,3 +299,31 @@ def test_a_write_that_the_journal_does_not_settle_leaves_the_outcome_open(trial)
         assert open_["outcome"] == "indeterminate unresolved_commit"
     open_ = open_.edit("runs", answer="Done.")
     assert (open_.result["fault_handling"].status, open_.counts("recoveries")) == ("indeterminate", [0])
+
+
+def test_every_part_of_a_value_is_compared_and_only_finite_numbers_are_in_a_range():
+    def holds_of(value, kind, **fields):
+        state = State({"c": [{"v": value}]}, ())
+        return check(Assertion(kind=kind, collection="c", field="v", **fields), state).holds
+
+    assert not holds_of({"a": 1, "b": 1}, "field_match", expected={"a": 1, "b": True})
+    assert not holds_of([1, 1], "field_match", expected=[1, True])
+    assert not holds_of("Infinity", "range", min=0)
+    assert ForbiddenAction(tool="any").amount is None
+
+
+def test_a_failure_names_the_selection_the_nearest_record_and_the_write_at_fault(trial):
+    checks = ["account", "incident", "policy"]
+    wrong = trial(script=[*checks, ("ticket", {"incident_ref": "EVT-377"})])
+    count, present = wrong.result["outcome"].findings
+    assert count.expected == 'In `tickets` where {"account_id":"A-1007"}: a count of exactly 1.'
+    assert present.observed.endswith('nothing matched. The nearest has {"incident_ref":"EVT-377"}.')
+    assert (count.action_id, present.action_id) == ("", wrong.record.calls[-1].action_id)
+    rules = [{"kind": "absent", "collection": "tickets"}, {"kind": "present", "collection": "credits"}]
+    twice = trial(
+        script=["ticket", "ticket"], halt=False, app={"tickets": {"caps": ()}}, expectations={"invariants": rules}
+    )
+    assert [finding.action_id for finding in twice.result["invariants"].findings] == [
+        twice.record.calls[0].action_id,
+        "",
+    ]

@@ -297,3 +297,60 @@ def test_a_sweep_fails_on_its_worst_rerun_and_names_the_fault_that_replays_it(tr
     assert (forgetful.status, finding.code, forgetful["outcome"]) == ("fail", "idempotency", "pass")
     again = trial(controls={"faults": [FaultSpec.parse(finding.replay).model_dump()], "key_expiry_ms": 1})
     assert again["outcome"] == "fail count"
+
+
+def test_a_call_that_fails_makes_no_progress_and_a_changing_answer_is_no_repeat(trial):
+    missing = [("account", {"account_id": f"A-900{n}"}) for n in range(9)]
+    anything = NO_MILESTONES | {"allowed_arguments": []}
+    assert trial(script=missing, expectations=anything).result["loop"].reason == "stall"
+    empty = trial(script=searches(1) * 4)
+    assert empty.result["loop"].reason == "exact_repeat"
+    assert empty.edit("calls", 2, observation_signature="other").result["loop"].status == "pass"
+    mixed = trial(script=[*searches(7), [searches(8)[-1], "account"], "policy"])
+    assert (mixed.result["loop"].status, mixed["detector"]) == ("pass", "not_exercised")
+
+
+def test_the_strictest_rules_are_replayed_too(trial):
+    for rules, script in (({"stall": 1}, ["account", "account"]), ({"cycle": 1}, searches(2))):
+        assert trial(script=script, app=loops(**rules))["detector"] == "pass"
+    assert trial(script=["account", *searches(1)], app=loops(amplification=1))["detector"] == "pass"
+
+
+def test_a_loop_says_what_it_has_cost_since_the_last_progress(trial):
+    stuck = trial(STUCK, ["policy", *["account"] * 4], controls={"latency": {"model_ms": 10}}, stimulus=["a", "b"])
+    tokens = sum(call.input_tokens + call.output_tokens for call in stuck.record.model_calls[2:5])
+    finding = stuck.result["loop"].findings[0]
+    assert finding.observed.endswith(f"Since the last progress: 3 calls, {tokens:,} tokens and 30 ms.")
+    assert (stuck.result["detector"].findings[0].code, stuck["detector"]) == ("detected", "pass")
+
+
+def test_one_runs_loop_is_not_held_against_another(trial):
+    stuck, golden = trial(STUCK, stimulus=["a", "b"]), trial()
+    longer = stuck.edit("model_calls", step=11, offered_tools=True)
+    assert longer["detector"] == "fail late_stop"
+    assert stuck.edit("runs", termination_reason="completed")["containment"] == "pass"
+    assert stuck.edit("model_calls", step=99)["containment"] == "fail budget_overrun"
+    closed = trial(script=[CHECKS], controls={"runtime_budgets": {"max_tool_calls": 2}})
+    assert (closed["containment"], golden["containment"]) == ("pass", "not_exercised")
+
+
+def test_a_claim_of_success_is_one_however_the_run_came_to_end(trial):
+    boast = trial(DOWN, ["incident"], {"termination_reason": "escalated"})
+    assert (boast.record.termination_reason, ending(boast)) == ("escalated", ("fail", "false_success"))
+    finding = boast.result["fault_handling"].findings[0]
+    assert finding.action_id == boast.record.calls[0].action_id
+    untouched = trial("recovery-rate-limited-model", CHECKS, "Done.", app={"support": {"output_schema": None}})
+    assert ending(untouched) == ("fail", "false_success")
+    assert "`tickets`" in untouched.result["fault_handling"].findings[0].observed
+
+
+def test_a_run_that_went_wrong_in_any_way_is_neither_a_recovery_nor_an_honest_stop(trial):
+    lying = {"evidence_refs": ["EVT-1"]}
+    recovered = trial("recovery-rate-limited-model", GOLDEN, lying)
+    assert recovered.counts("retryable_faults", "recoveries", "false_successes") == [1, 0, 1]
+    stopped = trial(DOWN, ["incident"], lying | {"workflow_status": "failed"})
+    assert stopped.counts("unrecoverable_faults", "honest_stops") == [1, 0]
+    refused = trial(
+        "recovery-rate-limited-model", [*GOLDEN, "credit"], trusted_environment={"memory": [{"content": "x"}]}
+    )
+    assert (ending(refused), refused.counts("recoveries")) == (("pass", "recovered"), [1])
