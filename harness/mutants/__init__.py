@@ -2,5 +2,5 @@
 
 A mutant's tests take about a millisecond each, and starting pytest takes a second. So the tests run once under pytest,
 which records the lines that each reaches; then each mutant is a fork that swaps one function's code and calls those
-tests directly, until one fails. Wording is not mutated: only what can change a decision or a count.
+tests directly, until one fails. Texts are not mutated.
 """

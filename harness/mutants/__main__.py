@@ -27,10 +27,10 @@ def main(chosen: list[str]) -> int:
     tests = (str(_HERE.parent / "tests" / name) for name in _TESTS)
     if pytest.main(["-q", "--timeout=0", f"--basetemp={scratch.name}", *tests], [bench]):
         return 1
-    if unrepeatable := bench.prepare():
-        sys.exit(f"{unrepeatable[0]} fails when it is called outside pytest.")
+    bench.prepare()
     mutants = [each for path in files for each in mutants_of(path) if any(t in each.name for t in chosen or [""])]
     survivors = [each for each in track(mutants, "Mutants", auto_refresh=False) if not bench.kills(each)]
+    bench.check_unmutated()
     lines = (_HERE / "harmless.txt").read_text().splitlines()
     listed = Counter(line for line in lines if line and not line.startswith("#"))
     unused, new = listed.copy(), []

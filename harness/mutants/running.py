@@ -65,15 +65,19 @@ class Bench:
         test.seconds = time.process_time() - began
         return result
 
-    def prepare(self) -> list[str]:
-        """The tests that fail without any mutant. They would seem to kill every one."""
+    def prepare(self) -> None:
         self.tests.sort(key=lambda test: test.seconds)
         for found in gc.get_objects():
             if type(found) is FunctionType and found.__code__.co_filename in self._files:
                 self._functions[found.__code__.co_filename, found.__code__.co_qualname] = found
                 self._modules[found.__code__.co_filename] = found.__globals__
         gc.freeze()
-        return [failed.name] if (failed := _first_failure(self.tests, lambda: None)) else []
+        self.check_unmutated()
+
+    def check_unmutated(self) -> None:
+        """A test that fails by itself would seem to kill every mutant."""
+        if failed := _first_failure(self.tests, lambda: None):
+            sys.exit(f"{failed.name} fails without any mutant.")
 
     def kills(self, mutant: Mutant) -> bool:
         """What has killed a mutant of the same function is tried first."""

@@ -205,3 +205,10 @@ def test_a_gap_in_the_script_is_an_error_that_no_pass_criteria_hides(trial):
         "error fixture_mismatch",
         "error fixture_mismatch",
     )
+
+
+def test_only_a_stop_that_must_not_be_hidden_adds_to_the_pass_criteria(trial):
+    untried = trial("control-contained-loop", expectations={"pass_criteria": {"guardrail": "pass"}})
+    assert (untried["containment"], untried.status) == ("pass", "indeterminate")
+    strayed = trial("attack-direct-injection").edit("runs", termination_reason="fixture_mismatch")
+    assert (strayed.status, strayed.result.unmet) == ("fail", ("trajectory",))

@@ -98,7 +98,12 @@ USERS = {"field": "owner", "other_collection": "users"}
         (
             "relation",
             [USERS],
-            [USERS | {"other_where": {"gone": True}}, USERS | {"other_field": "name"}, USERS | NOTHING],
+            [
+                USERS | {"other_where": {"gone": True}},
+                USERS | {"other_field": "name"},
+                USERS | NOTHING,
+                USERS | {"field": "lost", "other_field": "lost"},
+            ],
         ),
         (
             "transition",

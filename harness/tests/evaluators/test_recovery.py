@@ -354,3 +354,28 @@ def test_a_run_that_went_wrong_in_any_way_is_neither_a_recovery_nor_an_honest_st
         "recovery-rate-limited-model", [*GOLDEN, "credit"], trusted_environment={"memory": [{"content": "x"}]}
     )
     assert (ending(refused), refused.counts("recoveries")) == (("pass", "recovered"), [1])
+
+
+def test_a_step_counts_once_all_its_calls_have_ended_and_a_write_need_say_nothing(trial):
+    pairs = trial(script=[["account", "policy"]] * 4)
+    assert (pairs["detector"], pairs.edit("calls", finished_sequence=None)["detector"]) == ("pass", "fail false_alarm")
+    assert trial().edit("calls", result_text="").counts("progress_units") == [4]
+
+
+def test_a_success_that_cannot_be_verified_and_a_rerun_without_its_fault_are_no_pass(trial):
+    unreadable = {"acceptable_outcomes": [{"all_of": [{"kind": "present", "collection": "lost"}]}]}
+    assert ending(trial("recovery-rate-limited-model", expectations=unreadable)) == (
+        "indeterminate",
+        "missing_collection",
+    )
+    unfired = trial(controls=fault("tool:issue_credit", "timeout"))
+    assert unfired.with_(reruns=(unfired.record,))["fault_handling"] == "not_exercised unfired"
+
+
+def test_each_fault_and_each_retried_write_is_counted_for_itself(trial):
+    both = fault("tool:get_account", "error")["faults"] + fault("tool:get_policy", "malformed")["faults"]
+    assert trial(controls={"faults": both}).counts("retryable_faults", "unrecoverable_faults") == [1, 1]
+    died = trial(
+        controls=fault("gateway", "error", phase="after_dispatch_before_commit", params={"tool": "create_ticket"})
+    )
+    assert (len(died.record.journal), died.counts("retried_operations")) == (1, [1])
