@@ -21,6 +21,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy apps/support/backend.py apps/support/billing.py
 	$(BIN)/lint-imports
 
 contracts: .venv/ready
