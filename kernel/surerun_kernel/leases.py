@@ -4,7 +4,7 @@ from surerun_kernel.database import Database
 from surerun_kernel.identity import new_id
 
 LEASE_SECONDS = 3
-RENEW_SECONDS = 0.75
+RENEW_SECONDS = 1
 
 
 class Lease:

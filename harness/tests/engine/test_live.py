@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from decimal import Decimal
 
 import pytest
 
@@ -26,7 +27,7 @@ def test_live_trials_ask_the_provider_afresh_and_count_what_they_spend(shop, sho
     assert [(record.mode, record.agent, record.answer) for record in records] == [
         ("B", "model:small", shop.run().answer)
     ] * 2
-    assert (live.spent.model_calls, live.spent.tokens, str(live.spent.cost_usd)) == (10, 150, "0.000300")
+    assert (live.spent.model_calls, live.spent.tokens, live.spent.cost_usd) == (10, 150, Decimal("0.0003"))
     assert records[0].duration_ms > 0
 
 

@@ -126,7 +126,7 @@ async def start(service: Service[Settings]) -> None:
         telemetry.record(envelopes)
 
     service.subscribe(RUN_EVENTS, on_run_events)
-    service.spawn(every(1, admissions.repeat_unrecorded))
+    service.spawn(every(2, admissions.repeat_unrecorded))
     service.spawn(every(3, memory_store.erase_expired))
     service.spawn(every(1, schedules.start_due))
     service.spawn(every(5, heads.sign_due))

@@ -25,6 +25,7 @@ from surerun_runtime.waiters import Waiters
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.4
+_IDLE_TICK_SECONDS = 0.8
 _LARGEST_CLAIM = 200
 _CRASH_PAUSE_SECONDS = 5
 
@@ -104,7 +105,7 @@ class Worker:
             with suppress(Unavailable):
                 await self._tick()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), _TICK_SECONDS)
+                await asyncio.wait_for(self._due.wait(), _TICK_SECONDS if self.owned else _IDLE_TICK_SECONDS)
 
     async def _tick(self) -> None:
         if self._strays is not None:

@@ -32,7 +32,7 @@ BEGIN
             verdicts := verdicts || 'duplicate'::text;
             CONTINUE;
         END IF;
-        INSERT INTO unrecorded (tenant, run, repeat_at) VALUES (w.tenant, w.run, now() + interval '10 seconds');
+        INSERT INTO unrecorded (tenant, run, repeat_at) VALUES (w.tenant, w.run, now() + interval '8 seconds');
         IF w.thread_key IS NOT NULL THEN
             UPDATE threads SET turns = w.turn WHERE (tenant, thread_key) = (w.tenant, w.thread_key);
         END IF;

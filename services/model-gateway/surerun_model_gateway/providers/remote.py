@@ -1,6 +1,7 @@
 """One attempt at a provider over HTTP, whatever format it speaks."""
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -18,8 +19,11 @@ from surerun_model_gateway.providers.abstract import Completion, Prompt
 from surerun_model_gateway.providers.openai_wire import Cut, Decoder, Malformed, Reported, TooLarge
 
 _MAX_ERROR_BYTES = 64 << 10
+_BIG_CHUNK_BYTES = 32 << 10
 _CONNECT_SECONDS = 10
 _LINGER_SECONDS = 0.1
+_BURST_SECONDS = 0.004
+"""Chunks that follow each other faster than this are passed on together, for one write in place of many."""
 
 
 class Listener(Protocol):
@@ -192,6 +196,7 @@ async def _read(
     listener: Listener | None,
     on_text: Callable[[str], None],
 ) -> None:
+    heard_at = -math.inf
     while True:
         chunk = await content.readany()
         silence.since = None
@@ -205,6 +210,9 @@ async def _read(
             return await _linger(content)
         if not listener and (text := decoder.new_text()):
             on_text(text)
+        before, heard_at = heard_at, silence.now()
+        if heard_at - before < _BURST_SECONDS and len(chunk) < _BIG_CHUNK_BYTES and not content.is_eof():
+            await asyncio.sleep(_BURST_SECONDS)
         silence.since = silence.now()
 
 
